@@ -35,7 +35,7 @@ test-cluster: $(READY) ## Run jobs across network namespaces, Slurm and mpirun (
 	$(GENERATED) $(BIN)/python -m pytest -q -rs -m cluster tests/cluster
 
 test-package: $(READY) ## Install from a wheel and from a git URL, and run each command
-	$(BIN)/python -m pytest -q -m package tests/test_package.py
+	$(BIN)/python -m pytest -q -m package tests/release/test_package.py
 
 test-site: docs ## Build the site, and open every page in Chromium
 	$(BIN)/python -m pytest -q -rs -m site tests/site

@@ -47,8 +47,7 @@ def ms_per_step(name: str) -> dict[bool, list[float]]:
         for watched in (turn % 2 == 0, turn % 2 == 1):
             hooks.remove()
             if watched:
-                hooks.install()
-                hooks.ledger = ledger
+                hooks.install(ledger)
             for step in range(-1, steps):
                 if step == 0:
                     began = time.perf_counter()

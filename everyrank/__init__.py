@@ -1,4 +1,4 @@
-"""What the lessons share: pick a device, start ranks, and explain what went wrong."""
+"""The helper, from ``accelerator``, and the tools that start ranks and say what they did."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,9 +7,9 @@ from everyrank._errors import DeadlockError, RankError
 
 if TYPE_CHECKING:
     from everyrank._exercises import check
-    from everyrank._group import current_device, init_distributed
     from everyrank._launch.api import launch
-    from everyrank._timeline import Event, Timeline, record, span
+    from everyrank._watch.timeline import Event, Timeline, record, span
+    from everyrank.accelerator import current_device, init_distributed
 
 __all__ = [
     "DeadlockError",
@@ -27,14 +27,14 @@ __all__ = [
 # Importing torch takes seconds, and can fail. Whatever needs it is loaded on first use, so that
 # the launch server and the command line can start without it.
 _LAZY = {
-    "Event": "_timeline",
-    "Timeline": "_timeline",
+    "Event": "_watch.timeline",
+    "Timeline": "_watch.timeline",
     "check": "_exercises",
-    "current_device": "_group",
-    "init_distributed": "_group",
+    "current_device": "accelerator",
+    "init_distributed": "accelerator",
     "launch": "_launch.api",
-    "record": "_timeline",
-    "span": "_timeline",
+    "record": "_watch.timeline",
+    "span": "_watch.timeline",
 }
 
 if not TYPE_CHECKING:
@@ -42,7 +42,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'everyrank' has no attribute {name!r}")
-        import_module("everyrank._compat").prepare_torch()
+        import_module("everyrank._torch.versions").prepare_torch()
         return getattr(import_module(f"everyrank.{_LAZY[name]}"), name)
 
     def __dir__() -> list[str]:

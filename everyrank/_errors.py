@@ -14,13 +14,19 @@ class RankError(RuntimeError):
 
     rank: int
     """The rank that failed first."""
+    raised: str | None
+    """The name of its exception's class, or None if its process ended without one."""
+    reason: str
+    """That exception's own message."""
 
-    def __init__(self, message: str, rank: int) -> None:
+    def __init__(
+        self, message: str, rank: int, raised: str | None = None, reason: str = ""
+    ) -> None:
         super().__init__(message)
-        self.rank = rank
+        self.rank, self.raised, self.reason = rank, raised, reason
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.rank)
+        return type(self), (str(self), self.rank, self.raised, self.reason)
 
 
 class DeadlockError(RuntimeError):
@@ -34,3 +40,14 @@ class DeadlockError(RuntimeError):
 
 class JobTimeout(DeadlockError, TimeoutError):
     """A job ran past its ``timeout``. Whether it hung is unknown, so either handler catches it."""
+
+
+class NoRoomError(ValueError):
+    """This machine can't hold so many ranks. ``problem`` goes on from their number."""
+
+    def __init__(self, world_size: int, problem: str) -> None:
+        super().__init__(world_size, problem)
+        self.world_size, self.problem = world_size, problem
+
+    def __str__(self) -> str:
+        return f"world_size={self.world_size} {self.problem}"

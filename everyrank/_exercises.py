@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from everyrank._errors import DeadlockError, RankError
-from everyrank._launch.api import launch
 
 OPEN, WRONG, SOLVED = "This exercise is still open", "Not yet", "Solved"
 _PATIENCE_SECONDS = 120
@@ -18,17 +17,17 @@ def check(test: Callable[..., object], *args: Any, world_size: int = 2) -> None:
     still has its bare ``raise NotImplementedError`` makes the exercise open. None of these raises,
     so the rest of a notebook still runs.
     """
+    from everyrank._launch.api import launch  # The build reads the verdicts without PyTorch.
+
     try:
         launch(test, *args, world_size=world_size, timeout=_PATIENCE_SECONDS)
     except DeadlockError as error:
         print(f"{WRONG}. {error}")
     except RankError as error:
-        # Under torchrun only the failing rank has the exception itself, but all have its text.
-        cause, summary = error.__cause__, str(error).partition("\n")[0]
-        if summary.endswith(" raised NotImplementedError"):
+        if error.raised == "NotImplementedError" and not error.reason:
             print(f"{OPEN}: fill in the function above, and run both cells again.")
-        elif isinstance(cause, AssertionError) and str(cause):
-            print(f"{WRONG}. On rank {error.rank} of {world_size}: {cause}")
+        elif error.raised == "AssertionError" and error.reason:
+            print(f"{WRONG}. On rank {error.rank} of {world_size}: {error.reason}")
         else:
             print(f"{WRONG}. {error}")
     else:

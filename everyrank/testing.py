@@ -7,7 +7,6 @@ Installing everyrank installs it. It adds the :func:`device` fixture and the mar
 import inspect
 import os
 import pickle
-import re
 import textwrap
 import unittest
 import warnings
@@ -17,8 +16,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from everyrank._cluster import find_place
 from everyrank._errors import DeadlockError, RankError
+from everyrank._torch.versions import prepare_torch
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +29,7 @@ __all__ = ["device"]
 
 
 def _ranks(n: int, *, timeout: float | timedelta | None = 300) -> tuple[int, timedelta | None]:
-    from everyrank._group import as_timedelta
+    from everyrank.accelerator import as_timedelta
 
     return _count(n), as_timedelta(timeout)
 
@@ -91,12 +90,13 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
     """
     import torch
 
-    from everyrank._devices import choose_device
+    from everyrank.accelerator import ALONE, decide
 
+    prepare_torch()
     device_type = request.param
     if device_type == "accelerator":
         # This raises if EVERYRANK_DEVICE asks for an accelerator that isn't here.
-        device_type = choose_device(None, 1, 1).type
+        device_type = decide(ALONE).device.type
         if device_type == "cpu":
             asked = os.environ.get("EVERYRANK_DEVICE")
             _skip(f"EVERYRANK_DEVICE={asked}" if asked else "this machine has no accelerator")
@@ -108,11 +108,12 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
 def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
     import torch
 
-    from everyrank._devices import choose_device, collective_backend
+    from everyrank.accelerator import Place, collective_backend, decide
 
+    prepare_torch()
     ranks, wanted, oldest = (_marker(item, name) for name in _MARKERS)
     size = ranks[0] if ranks else 1
-    device_type = device_type or choose_device(None, size, size).type
+    device_type = device_type or decide(Place(0, size, 0, size)).device.type
     backend = collective_backend(device_type)
     if device_type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -141,6 +142,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     ranks, *_ = [_marker(item, name) for name in _MARKERS]
     if not ranks:
         return
+    from everyrank.accelerator import find_place
+
     if not isinstance(item, pytest.Function) or isinstance(item.instance, unittest.TestCase):
         _fail("The ranks marker needs a test function, or a method of a class that is no TestCase.")
     if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
@@ -177,18 +180,20 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def _launch(item: pytest.Function, size: int, timeout: timedelta | None) -> list[tuple[str, str]]:
-    from everyrank._launch.api import launch
+    from everyrank._launch.session import Session
+    from everyrank._launch.shipping import Call
     from everyrank._launch.under_pytest import Rewriting, difference, run_test
 
     arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
     device_type = _device_type(item)
     own_device = device_type is not None and "device" in arguments
-    call = Rewriting(item.module.__name__), item.obj, arguments, own_device
+    parts = {"the test": item.obj} | {f"the test's argument {k}": v for k, v in arguments.items()}
+    call = Call(run_test, (Rewriting(item.module.__name__), item.obj, arguments, own_device), parts)
     try:
-        return launch(run_test, *call, world_size=size, device=device_type, timeout=timeout)
+        with Session(size, device_type) as session:
+            return session.call(call, timeout, last=True)
     except pickle.PicklingError as error:
-        report = re.sub(r"argument 3\['(\w+)'\]", r"the test's argument \1", str(error), count=1)
-        report = report.replace("argument 2", "the test", 1)
+        report = str(error)
     except (RankError, DeadlockError) as error:
         # xfail(raises=...) goes by the type of the exception, so it needs the rank's own.
         if any("raises" in mark.kwargs for mark in item.iter_markers("xfail")):

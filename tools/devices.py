@@ -2,12 +2,12 @@
 
 import torch
 
-from everyrank._devices import choose_device, collective_backend
+from everyrank.accelerator import ALONE, collective_backend, decide
 
 
 def accelerator() -> str | None:
     """Return the type of accelerator that a launch may use, if there is one."""
-    chosen = choose_device(None, 1, 1).type
+    chosen = decide(ALONE).device.type
     return None if chosen == "cpu" else chosen
 
 

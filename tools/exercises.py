@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from everyrank._exercises import OPEN, SOLVED, WRONG
 from everyrank._lessons import LessonError
 
 SOLUTION, MISTAKE = "Solution", "A plausible wrong answer"
-# What everyrank.check prints first. Importing it would import torch.
-OPEN, WRONG, SOLVED = "This exercise is still open", "Not yet", "Solved"
+
 
 _CHECK = re.compile(r"^ *check\(", re.MULTILINE)
 

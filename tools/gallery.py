@@ -52,12 +52,12 @@ def scrape_figures(block: Any, variables: dict[str, Any], conf: dict[str, Any]) 
 def fingerprint(lesson: Lesson) -> str:
     """Digest what a lesson's outputs depend on besides its script, which Sphinx-Gallery watches.
 
-    That is the helper, those of its subpackages that the lesson names, and the version of torch.
+    That is the package, less the trainer unless the lesson names it, and the version of torch.
     """
     package = lesson.root / "everyrank"
     files = sorted(package.glob("*"))
     for folder in sorted(package.glob("*/")):
-        if folder.name in lesson.read():
+        if folder.name.startswith("_") or folder.name in lesson.read():
             files += sorted(folder.rglob("*"))
     digest = hashlib.sha256(version("torch").encode())
     for path in files:

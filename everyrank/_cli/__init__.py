@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from everyrank._compat import OldTorchError
+from everyrank._torch.versions import OldTorchError
 
 _COMMANDS = {
     "list": "show the lessons, in the order of the course",

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from everyrank._compat import OldTorchError, too_old
 from everyrank._lessons import LessonError, find_lesson
+from everyrank._torch.versions import OldTorchError, too_old
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,6 +1,6 @@
-"""Run a function on fresh ranks.
+"""Run functions on ranks.
 
-``api`` writes a job into a private folder (``folder``) and asks a long-lived ``server``, through
-``client``, to start one ``rank`` process for each. It then watches that folder (``supervise``),
-passing on what the ranks print (``relay``). Under torchrun, ``joined`` does the work instead.
+A ``session`` asks a long-lived ``server``, through ``client``, to start ``rank`` processes. They
+serve its numbered calls through a private folder (``job``), and ``relay`` passes on what they
+print. ``api.launch`` is a session of one call. Under torchrun, ``joined`` does the work instead.
 """

@@ -1,28 +1,17 @@
 """The public ``launch``."""
 
-import functools
 import inspect
-import os
-import sys
-import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
-from everyrank._cluster import find_place
-from everyrank._devices import choose_device, say_once
-from everyrank._group import as_timedelta
-from everyrank._launch.client import connect, uses_fork
-from everyrank._launch.folder import Spec, get, put
 from everyrank._launch.joined import launch_joined
-from everyrank._launch.limits import check_room, checked_world_size
-from everyrank._launch.shipping import Call, save_call
-from everyrank._launch.supervise import Supervisor
-from everyrank._timeline import add_events, is_recording
-from everyrank._watch.referee import Referee
+from everyrank._launch.limits import checked_world_size
+from everyrank._launch.session import Session
+from everyrank._launch.shipping import Call
+from everyrank.accelerator import as_timedelta, find_place
 
 T = TypeVar("T")
 
@@ -66,23 +55,8 @@ def launch(
     call = Call(fn, args)
     if (place := find_place()) is not None:
         return launch_joined(place, call, world_size, device, limit)
-
-    check_room(world_size, uses_fork())
-    choice = choose_device(device, world_size, world_size)
-    if choice.reason:
-        say_once(choice.reason)
-    client = connect()
-    with client.job_folder() as folder:
-        save_call(call, folder / "call")
-        check_room(world_size, uses_fork(), (folder / "call").stat().st_size)
-        put(folder / "spec", _spec(world_size, choice.type, explain))
-        referee = Referee(folder, world_size, explain, limit.total_seconds() if limit else None)
-        supervisor = Supervisor(client, folder, world_size, call.definitions)
-        if (error := supervisor.run(referee)) is not None:
-            raise error
-        if is_recording():
-            add_events([e for rank in range(world_size) for e in get(folder / f"{rank}.events")])
-        return [supervisor.result(rank) for rank in range(world_size)]
+    with Session(world_size, device, explain) as session:
+        return session.call(call, limit, last=True)
 
 
 def _check_callable(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -101,35 +75,3 @@ def _check_callable(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
             f"given: {error}. Unlike mp.spawn it passes no rank: call dist.get_rank(). The "
             "number of ranks goes by keyword: world_size=4."
         ) from None
-
-
-def _spec(world_size: int, device_type: str, explain: bool) -> Spec:
-    environ = {k: v for k, v in os.environ.items() if k not in ("MASTER_ADDR", "MASTER_PORT")}
-    # Left alone, the backends listen on whatever address the host name resolves to, if any.
-    if interface := loopback_interface():
-        environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    threads = torch.get_num_threads()
-    if "OMP_NUM_THREADS" not in environ:
-        threads = max(1, threads // world_size)
-    # A filter on another library's class would make every rank import that library.
-    filters = [f for f in warnings.filters if f[2].__module__ == "builtins"]
-    return Spec(
-        world_size,
-        device_type,
-        threads,
-        environ,
-        os.getcwd(),
-        sys.path,
-        sys.argv,
-        filters,
-        explain,
-        is_recording(),
-    )
-
-
-@functools.cache
-def loopback_interface() -> str | None:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == "127.0.0.1" for entry in addresses):
-            return str(name)
-    return None

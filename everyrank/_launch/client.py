@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from everyrank._launch.folder import claim, get
 from everyrank._launch.processes import kill_rank
 from everyrank._launch.server import python_command
+from everyrank._watch.channel import FolderChannel
 
 # Libraries read such variables once, when they load, so a change needs a new server.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "ATEN_", "LD_", "GLOG_", "EVERYRANK_START")
@@ -56,6 +56,13 @@ class Client:
     def is_alive(self) -> bool:
         return self.process.poll() is None
 
+    def check_alive(self) -> None:
+        if not self.is_alive():
+            raise RuntimeError(
+                f"The launch server ended (code {self.process.returncode}) and took the ranks "
+                f"with it. Launch again to start a new one.\n{self.last_words()}".strip()
+            )
+
     def last_words(self) -> str:
         try:
             return (self.root / "log").read_text(errors="replace")[-2000:].strip()
@@ -78,23 +85,21 @@ class Client:
     @contextlib.contextmanager
     def running(self, folder: Path, world_size: int) -> Iterator[None]:
         """Start a job's ranks, and make sure that none is left afterwards."""
-        (folder / "wanted").touch()
+        channel = FolderChannel(folder)
+        channel.post("wanted")
         try:
             self.send(start=str(folder), world_size=world_size)
             yield
         finally:
             self.send(stop=str(folder))
             # Ctrl-C must not wait for a server that is still importing torch.
-            if not claim(folder):
-                self._see_stopped(folder)
-
-    def _see_stopped(self, folder: Path) -> None:
-        while self.is_alive() and not (folder / "stopped").exists():
-            time.sleep(0.001)
-        if not (folder / "stopped").exists():
-            for path in folder.glob("*.pid"):
-                if not path.with_suffix(".exit").exists():
-                    kill_rank(get(path))
+            if not channel.take("wanted"):
+                while self.is_alive() and not channel.has("stopped"):
+                    time.sleep(0.001)
+                if not channel.has("stopped"):
+                    for rank, pid in channel.gather("pid", range(world_size), int).items():
+                        if not channel.has(f"{rank}.exit"):
+                            kill_rank(pid)
 
 
 def _close(process: subprocess.Popen[bytes], root: Path, owner: int) -> None:

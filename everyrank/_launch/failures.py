@@ -3,12 +3,14 @@
 import os
 import re
 import signal
-import time
 import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from everyrank._launch.folder import Failure
+from everyrank._errors import RankError
+from everyrank._watch import sites
 
-_LAUNCHER = os.path.dirname(__file__)
+_MACHINERY = (os.path.dirname(__file__), sites.__file__)
 
 # How long a "connection closed" waits for the failure that caused it to be reported.
 CAUSE_SECONDS = 3.0
@@ -30,25 +32,38 @@ _HINTS = {
 }
 
 
-def full_report(rank: int, world_size: int, failure: Failure) -> str:
-    return f"Rank {rank} of {world_size} {failure.what}\n\n{failure.detail}".strip()
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    what: str
+    """Completes the sentence "Rank 1 of 2 ..."."""
+    detail: str
+    raised: str | None = None
+    reason: str = ""
+    consequence: bool = False
+    """Whether this is only how a peer's failure looks from here."""
+    earlier: int = -1
+    """How many other ranks had reported a failure by then. A death comes before them all."""
+
+    def as_error(self, world_size: int, reword: Callable[[str], str] = str) -> RankError:
+        report = f"Rank {self.rank} of {world_size} {self.what}\n\n{self.detail}".strip()
+        return RankError(reword(report), self.rank, self.raised, self.reason)
 
 
-def describe_exception(error: BaseException) -> Failure:
+def describe_exception(rank: int, error: BaseException, earlier: int = 0) -> Failure:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_LAUNCHER):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_MACHINERY):
         frames = frames.tb_next
-    detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    report = traceback.TracebackException(type(error), error, frames)
+    detail, text = "".join(report.format()).rstrip(), "".join(report.format_exception_only())
+    detail += "".join(f"\n\n{hint}" for symptom, hint in _HINTS.items() if symptom in text)
+    consequence = not isinstance(error, SystemExit) and _follows_from_a_peer(error)
+    if consequence:
+        detail += f"\n\n{_PEER_HINT}"
+    what = "raised " + next(line for line in text.splitlines() if not line.startswith(" "))
     if isinstance(error, SystemExit):
         what = f"called sys.exit({error.code!r}). To leave a launched function, return from it."
-        return Failure(what, detail, time.time())
-    text = "".join(traceback.format_exception_only(error))
-    detail += "".join(f"\n\n{hint}" for symptom, hint in _HINTS.items() if symptom in text)
-    if consequence := _follows_from_a_peer(error):
-        detail += f"\n\n{_PEER_HINT}"
-    summary = next(line for line in text.splitlines() if not line.startswith(" "))
-    what = f"raised {summary}"
-    return Failure(what, detail, time.time(), consequence)
+    return Failure(rank, what, detail, type(error).__name__, str(report), consequence, earlier)
 
 
 def _follows_from_a_peer(error: BaseException | None) -> bool:
@@ -63,16 +78,17 @@ def _follows_from_a_peer(error: BaseException | None) -> bool:
     return False
 
 
-def describe_exit(code: int, stack: str) -> Failure:
+def describe_exit(rank: int, code: int, stack: str) -> Failure:
     """Describe a rank whose process ended while its function was still running."""
     if code >= 0:
-        return Failure(f"exited with code {code} before its function returned.", stack)
+        return Failure(rank, f"exited with code {code} before its function returned.", stack)
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
     reason = {
         "SIGKILL": " If you didn't kill it, the system probably ran out of memory.",
         "SIGSEGV": " Native code crashed.",
         "SIGABRT": " Native code gave up: its message, if any, is in the output above.",
     }.get(name, "")
-    own = [line for line in stack.splitlines() if _LAUNCHER not in line and "<string>" not in line]
+    hidden = (*_MACHINERY, "<string>")
+    own = [line for line in stack.splitlines() if not any(name in line for name in hidden)]
     shown = "\n".join(own).partition("\nExtension modules")[0].strip()
-    return Failure(f"was killed by {name}.{reason}", shown)
+    return Failure(rank, f"was killed by {name}.{reason}", shown)

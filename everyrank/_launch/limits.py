@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from everyrank._errors import NoRoomError
+
 MAX_WORLD_SIZE = 128
 
 # What a rank that has trained a small model keeps to itself, rounded up. Forked ranks share torch.
@@ -23,18 +25,20 @@ def checked_world_size(world_size: int) -> int:
 
 def check_room(world_size: int, fork: bool, argument_bytes: int = 0) -> None:
     if world_size > MAX_WORLD_SIZE:
-        raise ValueError(
-            f"world_size={world_size} is past the limit of {MAX_WORLD_SIZE} ranks that launch "
-            "starts on one machine. Use fewer, or start a larger job with torchrun."
+        raise NoRoomError(
+            world_size,
+            f"is past the limit of {MAX_WORLD_SIZE} ranks that launch starts on one machine. "
+            "Use fewer, or start a larger job with torchrun.",
         )
     each = (_FORKED_RANK_BYTES if fork else _FRESH_RANK_BYTES) + argument_bytes
     available = available_memory()
     if world_size * each > available:
-        raise ValueError(
-            f"world_size={world_size} needs about {world_size * each / 1e9:.1f} GB of memory "
+        raise NoRoomError(
+            world_size,
+            f"needs about {world_size * each / 1e9:.1f} GB of memory "
             f"({each / 1e6:.0f} MB a rank, with its copy of the arguments), and "
             f"{available / 1e9:.1f} GB is free. That is room for {available // each} ranks: use "
-            "fewer, or free some memory."
+            "fewer, or free some memory.",
         )
 
 

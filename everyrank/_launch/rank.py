@@ -1,75 +1,108 @@
-"""The life of one rank, from a bare process to a result on disk."""
+"""The life of one rank, from a bare process to its last result."""
 
 import atexit
 import contextlib
 import faulthandler
 import importlib
+import itertools
 import os
+import pickle
 import sys
 import threading
 import time
 import warnings
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from everyrank._cluster import Place
-from everyrank._group import fresh_store, join_group, use_store
-from everyrank._launch.failures import describe_exception
-from everyrank._launch.folder import Spec, get, put
+from everyrank import accelerator
+from everyrank._launch.failures import Failure, describe_exception
+from everyrank._launch.job import Request, Spec
 from everyrank._launch.processes import is_alive, kill_rank
 from everyrank._launch.randomness import reseed
 from everyrank._launch.shipping import load_call, save_result
-from everyrank._timeline import events_of
+from everyrank._torch.versions import prepare_torch
 from everyrank._watch import hooks
 from everyrank._watch.board import Board
+from everyrank._watch.channel import FolderChannel, wait_until
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.monitor import THREAD_NAME, Monitor
+from everyrank._watch.sites import run_program
+from everyrank._watch.timeline import take_events
+
+prepare_torch()
 
 
 def main(folder_name: str, rank: int, server_pid: int) -> NoReturn:
     folder = Path(folder_name)
     _redirect_output(folder, rank)
     threading.Thread(target=_die_with, args=(server_pid,), name=THREAD_NAME, daemon=True).start()
-    definitions = []
-    try:
-        spec: Spec = get(folder / "spec")
-        place = Place(rank, spec.world_size, rank, spec.world_size)
-        _imitate_caller(spec, place)
-        use_store(dist.FileStore(str(folder / "store"), -1))
-        join_group(place, spec.device_type, fresh_store(place))
-        call = load_call(folder / "call")
-        definitions = call.definitions
-        monitor = _watch(spec, rank, folder)
-        save_result(call.fn(*call.args), folder / f"{rank}.result", definitions)
-        _wind_down()
-        if spec.record:
-            put(folder / f"{rank}.events", events_of(monitor.ledger))
-        put(folder / f"{rank}.done", monitor.final_state())
-    except BaseException as error:
-        failure = describe_exception(error)
-        _flush()
-        with contextlib.suppress(Exception):  # The traceback is enough if it can't be pickled.
-            save_result(error, folder / f"{rank}.result", definitions)
-        put(folder / f"{rank}.failed", failure)
+    _Rank(folder, rank).serve()
     # Leaving now would close this rank's connections, and its peers would fail with "connection
     # closed" in place of the real cause. The server ends all ranks together.
     while True:
         time.sleep(60)
 
 
-def _watch(spec: Spec, rank: int, folder: Path) -> Monitor:
-    board = Board(folder / "board", rank, spec.world_size) if spec.explain else None
-    ledger = Ledger(rank, spec.world_size, board, spec.record)
-    if spec.explain or spec.record:
-        hooks.install()
-        hooks.ledger = ledger
-    else:
-        hooks.remove()
-    return Monitor(ledger, folder)  # Even without hooks, it can say where the rank is.
+class _Rank:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.rank, self.size = folder, rank, 0
+        self.channel = FolderChannel(folder / "0")
+        self.definitions: list[Any] = []
+
+    def serve(self) -> None:
+        try:
+            self._join()
+            for number in itertools.count(1):
+                if self._answer().last:
+                    break
+                self.channel = FolderChannel(self.folder / str(number))
+                wait_until(lambda: self.channel.has("request"))
+                self.monitor.stopped = True
+        except BaseException as error:
+            earlier = len(self.channel.gather("failed", range(self.size), Failure))
+            failure = describe_exception(self.rank, error, earlier)
+            _flush()
+            with contextlib.suppress(Exception):  # The traceback is enough if it can't be pickled.
+                self._save(error)
+            self.channel.post(f"{self.rank}.failed", failure)
+
+    def _join(self) -> None:
+        spec: Spec = pickle.loads((self.folder / "spec").read_bytes())
+        self.size, (place, setup) = len(spec.ranks), spec.ranks[self.rank]
+        _imitate_caller(spec)
+        os.environ.update(setup.environ)
+        accelerator.stores = accelerator.parts_of(dist.FileStore(str(self.folder / "store"), -1))
+        accelerator.join_group(place, setup, accelerator.fresh_store(place))
+        board = Board(self.folder / "board", self.rank, self.size) if spec.explain else None
+        self.ledger = Ledger(self.rank, self.size, board)
+
+    def _answer(self) -> Request:
+        request, ledger = self.channel.read("request", Request), self.ledger
+        assert request is not None
+        call = load_call(self.channel.folder / "call")
+        self.definitions = call.definitions
+        ledger.recorded = [] if request.record else None
+        if ledger.board or request.record:
+            hooks.install(ledger)
+        else:
+            hooks.remove()
+        # Even without hooks, it can say where the rank is.
+        self.monitor = Monitor(ledger, self.channel)
+        self._save(run_program(call.fn, *call.args))
+        if request.last:  # Do what Python does at exit.
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+        _flush()
+        self.monitor.report_return()
+        self.channel.post(f"{self.rank}.done", take_events(ledger))
+        return request
+
+    def _save(self, value: object) -> None:
+        save_result(value, self.channel.folder / f"{self.rank}.result", self.definitions)
 
 
 def _redirect_output(folder: Path, rank: int) -> None:
@@ -98,9 +131,9 @@ def _die_with(server_pid: int) -> None:
     kill_rank(os.getpid())
 
 
-def _imitate_caller(spec: Spec, place: Place) -> None:
+def _imitate_caller(spec: Spec) -> None:
     os.environ.clear()
-    os.environ.update(spec.environ, **place.variables())
+    os.environ.update(spec.environ)
     os.chdir(spec.cwd)
     sys.path[:], sys.argv[:] = spec.path, spec.argv
     importlib.invalidate_caches()
@@ -109,13 +142,6 @@ def _imitate_caller(spec: Spec, place: Place) -> None:
     torch.set_num_threads(spec.threads)
     reseed()  # Forked ranks inherit one random state.
     atexit._clear()  # Those handlers tear down torch, which is slow and, here, needless.
-
-
-def _wind_down() -> None:
-    """Do what Python does at exit: wait for threads, run exit handlers, flush."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    _flush()
 
 
 def _flush() -> None:

@@ -72,7 +72,8 @@ class Relay:
             if failed and (skipped := tail.backlog() - _KEPT_AFTER_FAILURE) > 0:
                 tail.offset += skipped
                 self._write(tail, f"\n[{skipped:,} bytes of rank {rank}'s output left out]\n")
-            while tail.backlog() > 0:
+            end = tail.offset + tail.backlog()  # A rank that lives on may go on writing.
+            while tail.offset < end:
                 self._write(tail, tail.read())
 
     def _write(self, tail: _Tail, text: str) -> None:

@@ -25,18 +25,9 @@ from typing import Any
 
 import psutil
 
-from everyrank._launch.folder import claim, put
 from everyrank._launch.processes import is_alive, kill_rank
-
-# Each of these would otherwise be imported by every rank of every launch. An optimizer's first
-# step, for one, pulls in much of torch._dynamo.
-PRELOAD = (
-    "everyrank._launch.rank",
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor",
-    "torch.testing._comparison",
-)
+from everyrank._torch.source import LAZY_IMPORTS
+from everyrank._watch.channel import FolderChannel
 
 
 def python_command(module: str, *args: object) -> list[str]:
@@ -47,7 +38,8 @@ def python_command(module: str, *args: object) -> list[str]:
 
 
 def preload() -> None:
-    for module in PRELOAD:
+    """Import what every rank of every launch would otherwise import by itself."""
+    for module in ("everyrank._launch.rank", *LAZY_IMPORTS):
         with contextlib.suppress(ImportError):  # A rank that needs it will report this itself.
             importlib.import_module(module)
     with contextlib.suppress(ImportError):
@@ -94,7 +86,7 @@ class Server:
         self.jobs: dict[Path, dict[int, Forked | subprocess.Popen[bytes]]] = {}
 
     def start(self, folder: Path, world_size: int) -> None:
-        if not claim(folder):
+        if not FolderChannel(folder).take("wanted"):
             return
         ranks = self.jobs[folder] = {}
         for rank in range(world_size):
@@ -105,7 +97,7 @@ class Server:
                 ranks[rank] = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, start_new_session=True
                 )
-            _tell(folder / f"{rank}.pid", ranks[rank].pid)
+            _tell(folder, f"{rank}.pid", ranks[rank].pid)
 
     def stop(self, folder: Path) -> None:
         if folder not in self.jobs:
@@ -116,20 +108,20 @@ class Server:
         for process in ranks:
             process.wait()
         with contextlib.suppress(OSError):
-            put(folder / "stopped")
+            FolderChannel(folder).post("stopped")
 
     def report_exits(self) -> None:
         for folder, ranks in self.jobs.items():
             for rank, process in list(ranks.items()):
                 if (code := process.poll()) is not None:
                     kill_rank(ranks.pop(rank).pid)
-                    _tell(folder / f"{rank}.exit", code)
+                    _tell(folder, f"{rank}.exit", code)
 
 
-def _tell(path: Path, value: int) -> None:
+def _tell(folder: Path, key: str, value: int) -> None:
     # A caller that is interrupted twice removes the folder without waiting for the ranks to end.
     with contextlib.suppress(FileNotFoundError):
-        put(path, value)
+        FolderChannel(folder).post(key, value)
 
 
 def main(root: str, caller_pid: int, fork: bool) -> None:

@@ -27,6 +27,9 @@ import cloudpickle
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from everyrank._launch.cells import cell_name
+from everyrank._watch.sites import file_names
+
 _shared: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("shared")
 
 
@@ -34,11 +37,15 @@ _shared: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("shared"
 class Call:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
-    # Pickling the two fields above fills in these two, which are pickled after them.
+    parts: dict[str, Any] | None = None
+    """The reader's names for what is inside those two, should something fail to be sent."""
+    # Pickling the fields above fills in these three, which are pickled after them.
     definitions: list[Any] = field(default_factory=list)
     """The classes and functions that travel by value."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The text of notebook cells, for tracebacks and ``inspect``."""
+    names: dict[str, str | None] = field(default_factory=dict)
+    """What the reader calls those cells."""
 
 
 def save_call(call: Call, file: Path | IO[bytes], to_peers: bool = False) -> None:
@@ -47,14 +54,17 @@ def save_call(call: Call, file: Path | IO[bytes], to_peers: bool = False) -> Non
     def reduce(obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
             name = obj.co_filename
-            if name not in call.sources and not os.path.exists(name):
-                call.sources[name] = linecache.getlines(name)
+            if name not in call.names:
+                call.names[name] = cell_name(name)
+                if not os.path.exists(name):
+                    call.sources[name] = linecache.getlines(name)
             # cloudpickle would erase the file name, and tracebacks would lose the reader's lines.
             return marshal.loads, (marshal.dumps(obj),)
         return _by_name(obj) if to_peers else None
 
     parts = {"the function": call.fn} | {f"argument {i + 1}": a for i, a in enumerate(call.args)}
-    _save(call, file, reduce, call.definitions, parts, "Create it inside the function instead.")
+    advice = "Create it inside the function instead."
+    _save(call, file, reduce, call.definitions, call.parts or parts, advice)
 
 
 def load_peers_call(file: IO[bytes]) -> Call:
@@ -72,6 +82,7 @@ def load_call(path: Path) -> Call:
         ) from error
     for name, lines in call.sources.items():
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    file_names.update({file: name for file, name in call.names.items() if name})
     # Object collectives use the standard pickler, which looks a cell's class up in __main__.
     for item in call.definitions:
         if item.__module__ and item.__qualname__.isidentifier():

@@ -16,8 +16,8 @@ import pytest
 import torch.distributed as dist
 from _pytest.assertion import rewrite, util
 
-from everyrank._group import current_device
 from everyrank._launch.shipping import load_result, save_result
+from everyrank.accelerator import current_device
 
 
 class Rewriting:

@@ -1,7 +1,6 @@
-"""See what the ranks communicate, to explain hangs and to record timelines.
+"""See what a process communicates, to explain hangs and to record timelines.
 
-In a rank, ``hooks`` catches each operation, ``decode`` and ``sites`` describe it, and ``ledger``
-numbers it and checks it against the peers' on the ``board``. A ``monitor`` thread reports the
-rank's state. In the caller, ``referee`` collects those reports, ``analysis`` finds a fault in them,
-and ``wording`` and ``causes`` explain it. ``records`` holds the data that passes between the two.
+In a rank, ``hooks`` catches each operation, ``sites`` finds its line, and ``ledger`` numbers it and
+checks it against the peers' on the ``board``. A ``monitor`` thread posts the rank's ``records`` on
+a ``channel``. Anywhere else, a ``referee`` collects them and puts them to the ``judge``.
 """

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from everyrank._watch.records import Op
 
-_ROWS = 1 << 16  # A row is reused after this many operations on a channel.
+_ROWS = 1 << 16  # A row is reused after this many operations on a series.
 
 
 class Board:
@@ -33,9 +33,9 @@ class Board:
 
     def agrees(self, op: Op) -> bool:
         """Post ``op``, and say whether all peers that have got this far made the same call."""
-        agreed = self._compare(op.channel, op.index, op.terms, op.channel.ranks)
-        for pair, elements in op.pairs.items():
-            agreed &= self._compare((op.channel, pair), op.index, elements, pair)
+        agreed = self._compare(op.series, op.index, op.terms, op.series.ranks)
+        for pair, elements in op.shares:
+            agreed &= self._compare((op.series, pair), op.index, elements, pair)
         return agreed
 
     def _compare(self, key: Hashable, index: int, claim: Hashable, ranks: Iterable[int]) -> bool:

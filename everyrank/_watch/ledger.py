@@ -6,8 +6,9 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
+from everyrank._torch.c10d import sender_of
 from everyrank._watch.board import Board
-from everyrank._watch.records import ANY_RANK, Channel, Op
+from everyrank._watch.records import ANY_RANK, Op, Series
 
 _REMEMBERED = 200
 # Fine-grained like perf_counter, yet comparable between machines like the wall clock.
@@ -26,35 +27,36 @@ class Pending(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, rank: int, world_size: int, board: Board | None, record: bool) -> None:
+    def __init__(self, rank: int, world_size: int, board: Board | None = None) -> None:
         self.rank, self.world_size, self.board = rank, world_size, board
         self.lock = threading.RLock()
-        self.counts: dict[Channel, int] = {}
-        self.broken: set[Channel] = set()
-        self.rejected: set[tuple[Channel, int]] = set()
+        self.counts: dict[Series, int] = {}
+        self.broken: set[Series] = set()
+        self.rejected: set[tuple[Series, int]] = set()
         self.latest: deque[Op] = deque(maxlen=_REMEMBERED)
-        self.last_on: dict[Channel, Op] = {}
+        self.last_on: dict[Series, Op] = {}
         self.pending: dict[int, Pending] = {}
         self.waiting: dict[int, list[Op]] = {}
         """By thread. An empty list stands for any of the pending collectives."""
         self.communicators: set[int] = set()
         self.refused: Op | None = None
-        self.changes = 0
-        self.recorded: list[Op] | None = [] if record else None
+        self.begun = self.changes = 0
+        self.recorded: list[Op] | None = None
         self.spans: list[tuple[str, float, float]] = []
 
     def begin(self, op: Op) -> None:
-        """Number ``op``. If a peer's differs, never return: the caller will end the job."""
+        """Number ``op``. If a peer's differs, never return: the referee will end the job."""
         thread = threading.get_ident()
         with self.lock:
             self.sweep(everything=False)
-            op.index, op.start = self.counts.get(op.channel, 0), now()
-            self.counts[op.channel] = op.index + 1
+            op.index, op.order, op.start = self.counts.get(op.series, 0), self.begun, now()
+            self.begun += 1
+            self.counts[op.series] = op.index + 1
             self.latest.append(op)
-            self.last_on[op.channel] = op
+            self.last_on[op.series] = op
             self.communicators.add(thread)
             self.changes += 1
-            if self.recorded is not None and op.channel.kind != "new_group":
+            if self.recorded is not None and op.series.kind != "new_group":
                 self.recorded.append(op)
             if self.board is None or not self._comparable(op) or self.board.agrees(op):
                 return
@@ -65,7 +67,7 @@ class Ledger:
     def reject(self, op: Op) -> None:
         """Note that the backend refused ``op``. It keeps its number, as on the other ranks."""
         with self.lock:
-            self.rejected.add((op.channel, op.index))
+            self.rejected.add((op.series, op.index))
             if self.recorded and op in self.recorded:
                 self.recorded.remove(op)
 
@@ -84,11 +86,9 @@ class Ledger:
                 return
             _end(op)
             self.changes += 1
-            if failed:
-                self.broken.add(op.channel)
-            elif op.peer == ANY_RANK:  # Only now is it known whose message this took.
-                op.peer = op.group_ranks[entry.work._source_rank()]
-                actual = op.channel._replace(ranks=(op.peer, self.rank))
+            if op.peer == ANY_RANK and not failed:  # Only now is it known whose message this took.
+                op.peer = op.group_ranks[sender_of(entry.work)]
+                actual = op.series._replace(ranks=(op.peer, self.rank))
                 self.counts[actual] = self.counts.get(actual, 0) + 1
 
     def sweep(self, everything: bool = True) -> None:
@@ -96,7 +96,7 @@ class Ledger:
         with self.lock:
             ended = []
             for entry in self.pending.values():
-                if entry.op.channel.kind == "collective" and entry.work.is_completed():
+                if entry.op.series.kind == "collective" and entry.work.is_completed():
                     ended.append(entry)
                 elif not everything:
                     break
@@ -105,7 +105,7 @@ class Ledger:
 
     def history(self) -> list[Op]:
         ops = [*self.latest, *self.last_on.values(), *(entry.op for entry in self.pending.values())]
-        return sorted({id(op): op for op in ops}.values(), key=lambda op: op.start)
+        return sorted({id(op): op for op in ops}.values(), key=lambda op: op.order)
 
     def _comparable(self, op: Op) -> bool:
         """While a receive from any rank is open, nobody can tell which messages pair up."""

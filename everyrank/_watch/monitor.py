@@ -1,43 +1,44 @@
-"""A thread in each rank that tells the caller whether the rank can still move.
+"""A thread in each rank that reports whether the rank can still move.
 
 The hard part is never to call a rank blocked that is only slow. It is blocked when every one of
 its threads waits for an operation, waits for another of its threads, or is a library's idle helper.
 """
 
+import contextlib
+import dataclasses
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 
-from everyrank._launch.folder import put
+from everyrank._torch.source import WAITS_IN_CPP, torch_path
+from everyrank._watch.channel import Channel
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.records import ANY_RANK, Op, State
-from everyrank._watch.sites import find_site, owner, torch_path
+from everyrank._watch.sites import find_site, owner, with_source
 
 THREAD_NAME = "everyrank"
 _REPORT_ANYWAY = 1.0
-# DDP waits in C++, where no hook sees it. From outside, that is a thread whose last Python frame is
-# in one of these files and that has used no processor time for a while.
-_WAITS_IN_CPP = ("autograd/graph.py", "nn/parallel/distributed.py", "distributed/utils.py")
+# A thread that may be waiting in C++ is taken to, once it has used no processor time for this long.
 _IDLE_SECONDS = 0.7
 _JOINING = {"Thread.join", "_shutdown", "Future.result"}
 
 
 class Monitor:
-    def __init__(self, ledger: Ledger, folder: Path) -> None:
-        self.ledger, self.folder = ledger, folder
+    def __init__(self, ledger: Ledger, channel: Channel) -> None:
+        self.ledger, self.channel = ledger, channel
         self.tick = 0.1 * max(1, ledger.world_size / 16)
         self.last_busy: dict[int, tuple[float, float]] = {}
-        self.stopped = False
+        self.returned = self.stopped = False
+        self.posting = threading.Lock()
         threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
 
-    def final_state(self) -> State:
-        self.stopped = True
-        state = self._state(with_history=True)
-        state.returned = True
-        return state
+    def report_return(self) -> None:
+        """Say that the program has ended. From now on, only questions are answered."""
+        with self.posting:
+            self.returned = True
+            self._post(self._state(None))
 
     def _run(self) -> None:
         changes, reported, blocked_since = -1, time.monotonic(), None
@@ -45,34 +46,49 @@ class Monitor:
             time.sleep(self.tick)
             self.ledger.sweep()
             moved, changes = changes != self.ledger.changes, self.ledger.changes
-            asked = (self.folder / "asked").exists()
-            due = asked or blocked_since or time.monotonic() - reported > _REPORT_ANYWAY
-            if moved and not due:
+            question = self.channel.read("question", int)
+            due = question or blocked_since or time.monotonic() - reported > _REPORT_ANYWAY
+            if (moved and not due) or (self.returned and not question):
                 continue
-            state = self._state(with_history=asked)
-            frames = sys._current_frames()
-            state.waits, blocked = self._look(frames)
-            if blocked and not moved and changes == self.ledger.changes:
-                blocked_since = blocked_since or state.time
-            else:
-                blocked_since = None
-            state.blocked_since = blocked_since
-            if asked:
-                state.at = find_site(frames[threading.main_thread().ident or 0])
-            del frames  # They would keep the reader's tensors alive.
-            if due or state.waits:
-                put(self.folder / f"{self.ledger.rank}.state", state)
-                reported = state.time
+            with self.posting:
+                moment, state = time.monotonic(), self._state(question)
+                blocked = not self.returned and self._add_position(state)
+                if blocked and not moved and changes == self.ledger.changes:
+                    blocked_since = blocked_since or moment
+                    state.blocked_for = moment - blocked_since
+                else:
+                    blocked_since = None
+                if due or state.waits:
+                    with contextlib.suppress(OSError):  # The next report may get through.
+                        self._post(state)
+                    reported = moment
 
-    def _state(self, with_history: bool) -> State:
+    def _state(self, question: int | None) -> State:
         book = self.ledger
         with book.lock:
-            state = State(time.monotonic(), dict(book.counts), set(book.broken))
-            state.refused, state.rejected = book.refused, set(book.rejected)
+            state = State(list(book.counts.items()), set(book.broken), set(book.rejected))
+            state.refused, state.returned, state.answers = book.refused, self.returned, question
             pending = [entry.op for entry in book.pending.values()]
-            state.open_to_any = {op.channel for op in pending if op.peer == ANY_RANK}
-            state.history = book.history() if with_history else None
+            state.open_to_any = {op.series for op in pending if op.peer == ANY_RANK}
+            state.history = book.history() if question else None
         return state
+
+    def _add_position(self, state: State) -> bool:
+        frames = sys._current_frames()  # Not to be kept: they hold the reader's tensors.
+        state.waits, blocked = self._look(frames)
+        if state.answers:
+            state.at = with_source(find_site(frames[threading.main_thread().ident or 0]))
+        return blocked
+
+    def _post(self, state: State) -> None:
+        def quoted(op: Op) -> Op:
+            return dataclasses.replace(op, site=with_source(op.site))
+
+        if state.history is not None:
+            state.history = list(map(quoted, state.history))
+            state.waits = list(map(quoted, state.waits))
+            state.refused = state.refused and quoted(state.refused)
+        self.channel.post(f"{self.ledger.rank}.state", state)
 
     def _look(self, frames: dict[int, FrameType]) -> tuple[list[Op], bool]:
         """Return the operations that threads wait for, and whether that is all that they do."""
@@ -94,10 +110,10 @@ class Monitor:
                 waits += collectives
             elif not self._is_passive(threads.get(ident), frame):
                 blocked = False
-        return sorted(waits, key=lambda op: op.start), blocked and bool(waits)
+        return sorted(waits, key=lambda op: op.order), blocked and bool(waits)
 
     def _waits_in_cpp(self, ident: int, frame: FrameType) -> bool:
-        if torch_path(frame.f_code.co_filename) not in _WAITS_IN_CPP:
+        if torch_path(frame.f_code.co_filename) not in WAITS_IN_CPP:
             self.last_busy.pop(ident, None)
             return False
         moment = time.monotonic()

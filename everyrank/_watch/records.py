@@ -1,10 +1,14 @@
-"""What a rank reports about its communication."""
+"""What a rank reports about its communication.
 
+Records carry their own source text, and no instant in them means anything on another rank.
+"""
+
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 
-class Channel(NamedTuple):
+class Series(NamedTuple):
     """A sequence of operations that its ranks must all make: their n-th calls belong together."""
 
     kind: Literal["collective", "message", "new_group"]
@@ -39,20 +43,26 @@ class Site(NamedTuple):
     """The function of ``torch.distributed`` that was called."""
     through: str | None = None
     """The part of PyTorch that called it, if the reader didn't."""
+    text: str = ""
+    rank_test: str | None = None
+    """The innermost condition on the rank that encloses the line."""
 
 
 @dataclass(slots=True)
 class Op:
     name: str
-    channel: Channel
+    series: Series
     terms: Terms
     group_ranks: tuple[int, ...]
     site: Site | None = None
     bytes: int = 0
     peer: int | None = None
-    pairs: dict[tuple[int, int], int] = field(default_factory=dict)
+    shares: list[tuple[tuple[int, int], int]] = field(default_factory=list)
     """For all-to-all, the elements that this rank expects to go from one rank to another."""
     index: int = 0
+    """Its place in its series."""
+    order: int = 0
+    """Its place among all that this rank did."""
     start: float = 0.0
     end: float | None = None
 
@@ -61,22 +71,27 @@ class Op:
 class State:
     """One rank at one moment."""
 
-    time: float
-    counts: dict[Channel, int]
-    """How many operations it has begun."""
-    broken: set[Channel]
+    begun: list[tuple[Series, int]]
+    """How many operations of each series it has begun."""
+    broken: set[Series]
     """Where an operation has raised, after which counts mean nothing."""
-    rejected: set[tuple[Channel, int]] = field(default_factory=set)
+    rejected: set[tuple[Series, int]] = field(default_factory=set)
     """Calls that the backend refused before sending anything."""
-    open_to_any: set[Channel] = field(default_factory=set)
+    open_to_any: set[Series] = field(default_factory=set)
     """Where it has an unfinished receive from any rank."""
     waits: list[Op] = field(default_factory=list)
     """It goes on when one of these ends."""
-    blocked_since: float | None = None
-    """Since when none of its threads could do anything else."""
+    blocked_for: float = 0.0
+    """For how many seconds none of its threads could do anything else."""
     refused: Op | None = None
     """An operation that was held back because a peer's differs."""
     returned: bool = False
     at: Site | None = None
     history: list[Op] | None = None
-    """The latest and all unfinished operations. Sent only on request, and at the end."""
+    """The latest and all unfinished operations. Like source text, sent only on request."""
+    answers: int | None = None
+    """The number of that request."""
+
+    @functools.cached_property
+    def counts(self) -> dict[Series, int]:
+        return dict(self.begun)

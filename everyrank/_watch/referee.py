@@ -1,15 +1,11 @@
-"""Follow the ranks' reports in the caller, and call an end to a job that can't finish."""
+"""Follow the ranks' reports, and call an end to a job that can't finish."""
 
-import contextlib
 import time
-from collections.abc import Collection
-from pathlib import Path
 
 from everyrank._errors import DeadlockError, JobTimeout
-from everyrank._launch.folder import get, put
-from everyrank._watch.analysis import find_fault
+from everyrank._watch.channel import Channel
+from everyrank._watch.judge import Fault, explain_fault, explain_timeout, find_fault
 from everyrank._watch.records import State
-from everyrank._watch.wording import explain_fault, explain_timeout
 
 _LOOK_EVERY = 0.05
 # Once a fault is certain, ranks that are still moving get this long to reach a place to wait.
@@ -17,47 +13,68 @@ _SETTLE_SECONDS = 2.0
 
 
 class Referee:
-    def __init__(self, folder: Path, world_size: int, explain: bool, timeout: float | None) -> None:
-        self.folder, self.world_size = folder, world_size
+    def __init__(
+        self, channel: Channel, world_size: int, explain: bool, timeout: float | None
+    ) -> None:
+        self.channel, self.world_size = channel, world_size
         self.explain, self.timeout = explain, timeout
         self.states: dict[int, State] = {}
-        self.began = self.looked = time.monotonic()
-        self.asked: float | None = None
+        self.began = self.looked = self.asked = time.monotonic()
+        self.question = 0
+        self.in_doubt_since: float | None = None
 
-    def verdict(self, done: Collection[int]) -> DeadlockError | None:
-        """Return the error to end the job with, if there is one yet."""
+    def verdict(self, ended: bool) -> DeadlockError | None:
+        """Return the error to end the job with, if there is one yet.
+
+        When all ranks have ``ended``, the job is sound unless ``in_doubt_since`` is set afterwards.
+        """
         now = time.monotonic()
-        ended = len(done) == self.world_size
         late = not ended and self.timeout is not None and now - self.began > self.timeout
-        if not (ended or now - self.looked > _LOOK_EVERY) or not (self.explain or late):
+        if not ended and (now - self.looked < _LOOK_EVERY or not (self.explain or late)):
             return None
         self.looked = now
-        self._read(done)
+        self.states |= self.channel.gather("state", range(self.world_size), State)
         fault = find_fault(self.states) if self.explain else None
         if fault is None and not late:
-            if self.asked is not None:  # The reader's own timeout expired, and they carried on.
-                self.asked = None
-                (self.folder / "asked").unlink()
+            if self.in_doubt_since:  # The reader's own timeout expired, and they carried on.
+                self.in_doubt_since = None
+                self.channel.take("question")
             return None
-        if self.asked is None:
-            self.asked = now
-            put(self.folder / "asked")
+        if self.in_doubt_since is None:
+            self.in_doubt_since = now
+            self._ask()
+        if fault and not self._stuck_together(fault):
+            fault = None
+            if not late:
+                return None
         settled = [
             state
             for state in self.states.values()
-            if state.history is not None and (state.returned or state.blocked_since or not fault)
+            if state.history is not None and (state.returned or state.blocked_for or not fault)
         ]
-        if len(settled) < self.world_size and now - self.asked < _SETTLE_SECONDS:
+        if len(settled) < self.world_size and now - self.in_doubt_since < _SETTLE_SECONDS:
             return None
         if fault is not None:
             return DeadlockError(explain_fault(fault, self.states, self.world_size))
         assert self.timeout is not None
         return JobTimeout(explain_timeout(self.timeout, self.states, self.world_size))
 
-    def _read(self, done: Collection[int]) -> None:
-        for rank in range(self.world_size):
-            if not (rank in self.states and self.states[rank].returned):
-                name = f"{rank}.done" if rank in done else f"{rank}.state"
-                # Windows refuses to open a file that is being replaced.
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    self.states[rank] = get(self.folder / name)
+    def _ask(self) -> None:
+        """Have every rank report all that it knows."""
+        self.question += 1
+        self.asked = time.monotonic()
+        self.channel.post("question", self.question)
+
+    def _stuck_together(self, fault: Fault) -> bool:
+        """Reports are not simultaneous, and ranks may have no clock in common.
+
+        But one that has seen our question, and had been blocked for longer than the question is
+        old, was blocked when we asked it.
+        """
+        stuck = [self.states[rank] for rank in fault.stuck]
+        if any(state.answers != self.question for state in stuck):
+            return False
+        if all(state.blocked_for >= time.monotonic() - self.asked for state in stuck):
+            return True
+        self._ask()
+        return False

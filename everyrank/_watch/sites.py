@@ -1,93 +1,96 @@
 """Find the reader's own line in a stack that is mostly PyTorch's."""
 
+import ast
 import functools
+import linecache
 import os
+import re
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Literal
+from typing import Literal, TypeVar
 
-import torch
-
+from everyrank._torch.source import DDP_BACKWARD, DDP_BUFFERS, role, runs_backward, torch_path
 from everyrank._watch.records import Site
 
-Owner = Literal["torch", "machinery", "library", "reader"]
+T = TypeVar("T")
 
-DDP_BACKWARD = "DDP's backward pass"
-DDP_FORWARD = "DDP's forward pass"
-DDP_BUFFERS = "DDP's forward pass to share buffers"
-DDP_CONSTRUCTOR = "DDP's constructor"
-FSDP, DTENSOR, STATE_DICT = "FSDP", "DTensor", "the gathering of a state dict"
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED_LESSONS = _PACKAGE + "_course" + os.sep
-_LAUNCHER = _PACKAGE + "_launch"
-_MACHINERY = (_PACKAGE + "_", "<frozen ", sysconfig.get_path("stdlib") + os.sep)
-_PARTS = {
-    "distributed/algorithms/ddp_comm_hooks/": DDP_BACKWARD,
-    "distributed/algorithms/join": "Join",
-    "distributed/checkpoint/state_dict.py": STATE_DICT,
-    "distributed/checkpoint/": "Distributed Checkpoint",
-    "distributed/device_mesh": "DeviceMesh",
-    "distributed/fsdp/": FSDP,
-    "distributed/optim/": "ZeroRedundancyOptimizer",
-    "distributed/pipelining/": "a pipeline schedule",
-    "distributed/tensor/": DTENSOR,
-}
-_DDP_METHODS = {"__init__": DDP_CONSTRUCTOR, "forward": DDP_FORWARD, "_sync_buffers": DDP_BUFFERS}
+_OURS = (_PACKAGE + "_", _PACKAGE + "accelerator.py")
+_STDLIB = ("<frozen ", sysconfig.get_path("stdlib") + os.sep)
+
+file_names: dict[str, str] = {}
+"""What the reader calls a file whose name is made up, such as ``Cell In[3]``."""
 
 
 @functools.cache
-def owner(file: str) -> Owner:
-    if file.startswith(_TORCH):
+def owner(file: str) -> Literal["torch", "machinery", "library", "reader"]:
+    if torch_path(file):
         return "torch"
     if file.startswith(_INSTALLED_LESSONS):
         return "reader"
+    if file.startswith(_OURS):
+        return "machinery"
     if "site-packages" in file or "dist-packages" in file:
-        ours = file.startswith(_PACKAGE + "_") or f"{os.sep}tqdm{os.sep}" in file
-        return "machinery" if ours else "library"
-    if file.startswith(_MACHINERY):
+        return "machinery" if f"{os.sep}tqdm{os.sep}" in file else "library"
+    if file.startswith(_STDLIB):
         return "machinery"
     return "library" if file.startswith(_PACKAGE) else "reader"
-
-
-@functools.cache
-def torch_path(file: str) -> str:
-    """Return the path within the torch package, or "" for a file outside it."""
-    return file[len(_TORCH) :].replace(os.sep, "/") if file.startswith(_TORCH) else ""
-
-
-@functools.cache
-def _role(file: str, name: str) -> tuple[Owner, str | None, str | None]:
-    path = torch_path(file)
-    public = path == "distributed/distributed_c10d.py" and not name.startswith("_")
-    if path == "nn/parallel/distributed.py":
-        part = _DDP_METHODS.get(name)
-    else:
-        part = next((part for prefix, part in _PARTS.items() if path.startswith(prefix)), None)
-    return owner(file), name if public else None, part
 
 
 def find_site(frame: FrameType | None) -> Site | None:
     function = through = fallback = None
     # DDP's reducer is C++, so nothing stands between the autograd engine and its all-reduce.
-    if frame is None or frame.f_code.co_name == "_engine_run_backward":
+    if frame is None or runs_backward(frame):
         through = DDP_BACKWARD
     if frame is None:  # An accelerator's backward pass has a thread of its own.
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None:
+    while frame is not None and frame.f_code is not run_program.__code__:
         code = frame.f_code
-        whose, name, part = _role(code.co_filename, code.co_name)
+        whose = owner(code.co_filename)
         if whose == "reader":
             return Site(code.co_filename, frame.f_lineno, function, through)
-        if code.co_filename.startswith(_LAUNCHER):  # Beyond it is only what started the rank.
-            break
         if whose == "library" and fallback is None:
             fallback = Site(code.co_filename, frame.f_lineno, function, through)
+        name, part = role(code.co_filename, code.co_name)
         function = name or function
         if part and through != DDP_BUFFERS:
             through = part
         frame = frame.f_back
     return fallback
+
+
+def run_program(program: Callable[..., T], *args: object) -> T:
+    """Call a program. No line of whatever started it is then taken for one of its own."""
+    return program(*args)
+
+
+@functools.lru_cache(1024)
+def with_source(site: Site | None) -> Site | None:
+    """Add what a judge needs that can't open this process's files."""
+    return site and site._replace(
+        file=file_names.get(site.file) or os.path.basename(site.file),
+        text=linecache.getline(site.file, site.line).strip(),
+        rank_test=_rank_test(site),
+    )
+
+
+def _rank_test(site: Site) -> str | None:
+    tests = [
+        ast.unparse(node.test)
+        for node in _branches(site.file)
+        if node.body[0].lineno <= site.line <= (node.end_lineno or 0)
+    ]
+    return next((t for t in reversed(tests) if re.search(r"rank|is_main|is_master", t, re.I)), None)
+
+
+@functools.lru_cache(16)
+def _branches(file: str) -> list[ast.If]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # A cell may use IPython's syntax.
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.If)]

@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from machines import need
+from machines import Machine, need
 
 pytestmark = pytest.mark.cluster
 
@@ -27,3 +27,11 @@ def test_mpirun_trains_as_one_machine_does(pair, root, trainer):
     trainer.assert_as_on_one_machine(first.disk)
     _, weights = trainer.result(first.disk)
     assert second.bytes_sent() > sum(tensor.nbytes for tensor in weights.values())
+
+
+def test_a_copy_of_the_helper_works_alone(root, own_project):
+    need("openmpi-bin", "mpirun")
+    with Machine(root, "node0", {"node0": "127.0.0.1"}) as machine:
+        options = ["--allow-run-as-root", "--oversubscribe", "-n", "2"]
+        log = machine.run("mpirun", *options, "python", own_project(machine.disk))
+    assert all(f"rank {rank} of 2 on cpu: gradient 1.5" in log for rank in range(2)), log

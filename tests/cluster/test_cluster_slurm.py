@@ -133,3 +133,8 @@ def test_slurm_has_no_network_but_loopback(login):
     assert {"6817", "6820", "6821"} <= {line.split()[3].rpartition(":")[2] for line in sockets}
     links = login.run("ip", "-brief", "link", "show", "up").splitlines()
     assert [line.split()[0] for line in links] == ["lo"]
+
+
+def test_a_copy_of_the_helper_works_alone(login, own_project):
+    log = login.run("srun", "--nodes=2", "--ntasks=2", "python", own_project(login.disk))
+    assert all(f"rank {rank} of 2 on cpu: gradient 1.5" in log for rank in range(2)), log

@@ -1,37 +1,19 @@
-"""Fixtures for the tests of ``launch`` and ``init_distributed``."""
+"""Fixtures for the tests of ``launch``."""
 
-import os
-import subprocess
 import sys
 import time
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 from everyrank._launch import client
-from everyrank._launch.api import loopback_interface
 from everyrank._launch.processes import is_alive
-
-ROOT = Path(__file__).parents[2]
-_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
-
-
-def _environment():
-    """No launcher's variables, the CPU, and loopback, wherever the tests run."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
-    return kept | {"EVERYRANK_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": loopback_interface()}
 
 
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
-    wanted = _environment()
-    for name in os.environ.keys() - wanted.keys():
-        monkeypatch.delenv(name)
-    for name in ("EVERYRANK_DEVICE", "GLOO_SOCKET_IFNAME"):
-        monkeypatch.setenv(name, wanted[name])
+def plain(plain_environment):
+    """Every test here starts from it."""
 
 
 _METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
@@ -71,40 +53,3 @@ def survivors():
         return left
 
     return survivors
-
-
-@pytest.fixture(scope="session")
-def child_environment():
-    path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return _environment() | {"PYTHONPATH": os.pathsep.join(path)}
-
-
-@pytest.fixture(scope="session")
-def python(child_environment):
-    """Run a fresh interpreter once for each dict of extra variables, all at the same time."""
-
-    def run(*args, each=({},)):
-        processes = [
-            subprocess.Popen(
-                [sys.executable, *map(str, args)],
-                env=child_environment | variables,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            for variables in each
-        ]
-        try:
-            outputs = [process.communicate(timeout=120) for process in processes]
-        finally:
-            for process in processes:
-                if process.poll() is None:
-                    for child in psutil.Process(process.pid).children(recursive=True):
-                        child.kill()
-                    process.kill()
-        return [
-            subprocess.CompletedProcess(process.args, process.returncode, *output)
-            for process, output in zip(processes, outputs, strict=True)
-        ]
-
-    return run

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import RankError, launch
-from everyrank._launch import api, client, limits
+from everyrank._launch import client, limits, session
 
 
 def failure(fn, *args, **options):
@@ -130,8 +130,32 @@ def test_an_exception_that_cannot_travel_still_gives_its_traceback():
 
 
 def test_rank_error_can_be_pickled():
-    copy = pickle.loads(pickle.dumps(RankError("text", 3)))
+    copy = pickle.loads(pickle.dumps(RankError("text", 3, "KeyError", "why")))
     assert (type(copy), str(copy), copy.rank) == (RankError, "text", 3)
+    assert (copy.raised, copy.reason) == ("KeyError", "why")
+
+
+def test_a_failure_has_fields_even_if_its_exception_cannot_travel():
+    def train():
+        error = ValueError("no file \udcff")
+        error.lock = threading.Lock()
+        raise error
+
+    error = failure(train, world_size=1)
+    assert (error.__cause__, error.raised, error.reason) == (None, "ValueError", "no file \udcff")
+    assert failure(os._exit, 3, world_size=1).raised is None
+
+
+def test_of_two_unrelated_failures_the_earlier_is_blamed(monkeypatch):
+    def train():
+        dist.barrier()
+        time.sleep(0.2 * (1 - dist.get_rank()))
+        raise KeyError(dist.get_rank())
+
+    launch(int)
+    look = session.Session._failures
+    monkeypatch.setattr(session.Session, "_failures", lambda *a: time.sleep(1) or look(*a))
+    assert failure(train).rank == 1
 
 
 @pytest.mark.parametrize("timeout", [0.2, timedelta(seconds=0.2)])
@@ -161,7 +185,7 @@ def test_timeout(start_method, timeout):
     ],
 )
 def test_bad_arguments_start_nothing(args, options, kind, text, monkeypatch):
-    monkeypatch.setattr(api, "connect", lambda: pytest.fail("a server was asked for"))
+    monkeypatch.setattr(session, "connect", lambda: pytest.fail("a server was asked for"))
     with pytest.raises(kind, match=text):
         launch(*args, **options)
 

@@ -335,9 +335,23 @@ print(f"one process: {expected}, three ranks: {totals}")
 # ``empty_cache``. For one that doesn't, ``torch.get_device_module(device)`` returns the vendor's
 # own module.
 #
-# From here on, the lessons leave the setup to ``launch``, which takes the same three steps. In a
-# script of your own, paste ``setup`` or call :func:`~everyrank.init_distributed`, which also keeps
-# a group off Apple's GPU.
+# The helper
+# ----------
+# You need not write ``setup`` again. The course's helper, ``everyrank/accelerator.py``, is one file
+# that takes the same three steps. It also reads the variables of Slurm's ``srun`` and of
+# ``mpirun``, keeps a group off Apple's GPU, and says why whenever it passes an accelerator over.
+# It imports only PyTorch and the standard library, so copy it beside your own script:
+#
+# .. code-block:: python
+#
+#    from accelerator import init_distributed
+#
+#    device = init_distributed()
+#
+# ``python -c "import everyrank.accelerator as a; print(a.__file__)"`` shows where it is. Its only
+# other public function is :func:`~everyrank.current_device`. Everything else in ``everyrank`` is
+# a tool for learning and debugging, which your training script does without. That includes
+# ``launch``, which from here on has the helper set up each rank of a lesson.
 #
 # Takeaways
 # ---------

@@ -1,0 +1,50 @@
+"""What a session and its ranks leave for each other in their private folder.
+
+Files need no port, work on every platform, hold any amount of output without blocking a rank,
+and move a large tensor much faster than a pipe does. A star marks a record of the folder's channel.
+
+===================  ==========  ===================================================
+file                 written by  holds
+===================  ==========  ===================================================
+``spec``             caller      a pickled ``Spec``
+``wanted`` *         caller      nothing: who takes it starts the job, or cancels it
+``store, board``     ranks       where they meet, and compare their operations
+``N.out, N.err``     rank N      what it prints
+``N.crash``          rank N      its stack, after a fatal signal
+``N.pid, N.exit`` *  server      the rank's process id, and its exit code
+``stopped`` *        server      that no rank is left
+``K/call``           caller      the function and the arguments of call number K
+``K/request`` *      caller      a ``Request``
+``K/N.result``       rank N      its return value, or its exception
+``K/N.done`` *       rank N      its part of a timeline, if any, once it has returned
+``K/N.failed`` *     rank N      a ``Failure``
+===================  ==========  ===================================================
+
+The explainer's monitors and its referee use each call's channel too.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from everyrank.accelerator import Place, Setup
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a rank needs in order to look like a copy of the caller."""
+
+    ranks: list[tuple[Place, Setup]]
+    threads: int
+    environ: dict[str, str]
+    cwd: str
+    path: list[str]
+    argv: list[str]
+    warning_filters: list[Any]
+    explain: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    record: bool
+    last: bool
+    """If so, the rank waits for its threads and runs its exit handlers before it reports."""

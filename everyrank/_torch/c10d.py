@@ -1,0 +1,187 @@
+"""Intercept every operation of ``torch.distributed``, and every wait for one.
+
+DDP's reducer and the functional collectives never pass through the Python functions of
+``torch.distributed``, but everything passes through the dispatcher's ``c10d`` operators. We put a
+kernel in front of each, at the last stop before the backend.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+
+Proceed = Callable[[], Any]
+"""Does what PyTorch would have done."""
+
+_KEY = torch._C.DispatchKey.BackendSelect
+_BELOW = torch._C._dispatch_keyset_full_after(_KEY)
+_META = torch._C.DispatchKey.Meta  # Meta tensors mean a compiler's dry run.
+_REDUCTIONS = {v.value: name for name, v in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+class _Form(NamedTuple):
+    name: str
+    alike: int | None = 0
+    """The position of the tensors that must be alike on all ranks."""
+    one_share: bool = False
+
+
+OPERATORS = {
+    "allreduce_": _Form("all_reduce"),
+    "allreduce_coalesced_": _Form("all_reduce"),
+    "broadcast_": _Form("broadcast"),
+    "reduce_": _Form("reduce"),
+    "allgather_": _Form("all_gather"),
+    "_allgather_base_": _Form("all_gather", 1, True),
+    "allgather_coalesced_": _Form("all_gather", 1, True),
+    "allgather_into_tensor_coalesced_": _Form("all_gather", 1, True),
+    "reduce_scatter_": _Form("reduce_scatter", 1),
+    "_reduce_scatter_base_": _Form("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": _Form("reduce_scatter", 1),
+    "gather_": _Form("gather", 1, True),
+    "gather_into_tensor_": _Form("gather", 1, True),
+    "scatter_": _Form("scatter", 0, True),
+    "alltoall_": _Form("all_to_all", 1),
+    "alltoall_base_": _Form("all_to_all", 1),
+    "barrier": _Form("barrier", None),
+    "monitored_barrier_": _Form("monitored_barrier", None),
+    "send": _Form("send"),
+    "recv_": _Form("recv"),
+    "recv_any_source_": _Form("recv"),
+}
+
+
+class Call(NamedTuple):
+    """An operator's arguments, whichever its form. Ranks are counted within the group."""
+
+    name: str
+    group: dist.ProcessGroup
+    outputs: list[torch.Tensor]
+    alike: list[torch.Tensor]
+    """The tensors that must be alike on all ranks."""
+    one_share: bool
+    """Whether those are one rank's share of the whole."""
+    reduction: str | None
+    root: int | None
+    peer: int | None
+    tag: int | None
+    shares: list[tuple[int, int]]
+    """For all-to-all, the elements sent to each rank and received from it."""
+
+
+def intercept(
+    on_call: Callable[[Call, FrameType | None, Proceed], Any],
+    on_new_group: Callable[[Any, bool, FrameType | None, Proceed], Any],
+    on_work_wait: Callable[[dist.Work, timedelta, Proceed], Any],
+    on_tensor_wait: Callable[[torch.Tensor, Proceed], Any],
+    on_future_wait: Callable[[Proceed], Any],
+) -> contextlib.ExitStack:
+    """Route PyTorch's calls through these functions, until the result is closed."""
+    undo = contextlib.ExitStack()
+    c10d, functional = (torch.library.Library(n, "IMPL") for n in ("c10d", "_c10d_functional"))
+    undo.callback(c10d._destroy)
+    undo.callback(functional._destroy)
+    for name in OPERATORS:
+        if hasattr(torch.ops.c10d, name):
+            c10d.impl(name, _uncompiled(_kernel(name, on_call)), _KEY.name, with_keyset=True)
+
+    def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
+        operator = torch.ops._c10d_functional.wait_tensor.default
+        proceed = functools.partial(operator.redispatch, keys & _BELOW, tensor)
+        return proceed() if keys.has(_META) else on_tensor_wait(tensor, proceed)
+
+    functional.impl("wait_tensor", _uncompiled(wait_tensor), _KEY.name, with_keyset=True)
+
+    def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+        original = getattr(owner, name)
+        undo.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, _uncompiled(replacement))
+        return original
+
+    def work_wait(work: dist.Work, timeout: timedelta = timedelta(0)) -> Any:
+        return on_work_wait(work, timeout, functools.partial(real_work_wait, work, timeout))
+
+    def future_wait(future: Any) -> Any:
+        return on_future_wait(functools.partial(real_future_wait, future))
+
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(real_new_group).bind(*args, **kwargs).arguments
+        members_only = bool(given.get("use_local_synchronization"))
+        proceed = functools.partial(real_new_group, *args, **kwargs)
+        return on_new_group(given.get("ranks"), members_only, sys._getframe().f_back, proceed)
+
+    real_work_wait = patch(dist.Work, "wait", work_wait)
+    real_future_wait = patch(torch._C.Future, "wait", future_wait)
+    real_new_group = patch(dist.distributed_c10d, "_new_group_with_tag", new_group)
+    return undo
+
+
+def work_in(result: Any) -> dist.Work | None:
+    """Return the handle in an operator's result, if the backend gave one."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else dist.Work.unbox(boxed)
+
+
+def sender_of(work: dist.Work) -> int:
+    """Return whose message a finished receive from any rank took."""
+    return work._source_rank()
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide a hook from torch.compile, which tries to compile any Python that runs beneath it."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
+    operator, form = getattr(torch.ops.c10d, name).default, OPERATORS[name]
+    names = [argument.name for argument in operator._schema.arguments]
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        proceed = functools.partial(operator.redispatch, keys & _BELOW, *args)
+        if keys.has(_META):
+            return proceed()
+        named = dict(zip(names, args, strict=False))
+        group, shares = dist.ProcessGroup.unbox(named["process_group"]), []
+        if form.name == "all_to_all":
+            sent = _shares(args[1], named.get("input_split_sizes"), group.size())
+            received = _shares(args[0], named.get("output_split_sizes"), group.size())
+            shares = list(zip(sent, received, strict=False))
+        call = Call(
+            form.name,
+            group,
+            _tensors_in(args[0]),
+            [] if form.alike is None else _tensors_in(args[form.alike]),
+            form.one_share,
+            _REDUCTIONS[named["reduce_op"].op()] if "reduce_op" in named else None,
+            named.get("root_rank"),
+            named.get("dst", named.get("src")),
+            named.get("tag"),
+            shares,
+        )
+        return on_call(call, sys._getframe().f_back, proceed)
+
+    return kernel
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [tensor for item in value for tensor in _tensors_in(item)]
+
+
+def _shares(value: Any, splits: list[int] | None, count: int) -> list[int]:
+    if not isinstance(value, torch.Tensor):
+        return [tensor.numel() for tensor in value]
+    if not splits:
+        return [value.numel() // count] * count
+    return [rows * value.shape[1:].numel() for rows in splits]

@@ -1,0 +1,129 @@
+"""The one way in which ranks report: JSON records, by key, in a folder or in a job's store.
+
+A record that each rank posts has the key ``RANK.KIND``.
+"""
+
+import contextlib
+import json
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+T = TypeVar("T")
+
+
+class Channel(ABC):
+    @abstractmethod
+    def post(self, key: str, record: object = None) -> None:
+        """Add or replace a record. A reader sees all of it or none."""
+
+    @abstractmethod
+    def has(self, *keys: str) -> bool: ...
+
+    @abstractmethod
+    def take(self, key: str) -> bool:
+        """Remove a record. Of several processes that try, this is true for one."""
+
+    @abstractmethod
+    def _get(self, key: str) -> bytes | None: ...
+
+    def read(self, key: str, kind: type[T]) -> T | None:
+        text = self._get(key)
+        record = json.loads(text) if text else None
+        return None if record is None else msgspec.convert(record, kind)
+
+    def gather(self, name: str, ranks: Iterable[int], kind: type[T]) -> dict[int, T]:
+        """Return the records of those of ``ranks`` that have posted one."""
+        records = {rank: self.read(f"{rank}.{name}", kind) for rank in ranks}
+        return {rank: record for rank, record in records.items() if record is not None}
+
+    def has_all(self, name: str, ranks: Iterable[int]) -> bool:
+        return self.has(*(f"{rank}.{name}" for rank in ranks))
+
+
+class FolderChannel(Channel):
+    """For the processes of one machine. It needs no port, and no PyTorch."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def post(self, key: str, record: object = None) -> None:
+        partial = self.folder / f"{key}~"
+        partial.write_text(_encode(record))
+        partial.replace(self.folder / key)
+
+    def has(self, *keys: str) -> bool:
+        return all((self.folder / key).exists() for key in keys)
+
+    def take(self, key: str) -> bool:
+        try:
+            (self.folder / key).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _get(self, key: str) -> bytes | None:
+        try:
+            return (self.folder / key).read_bytes()
+        except (FileNotFoundError, PermissionError):  # Windows won't open what is being replaced.
+            return None
+
+
+class StoreChannel(Channel):
+    """For a job on several machines. It works even if the backend is what is broken."""
+
+    def __init__(self, store: "Store") -> None:
+        self.store = store
+
+    def post(self, key: str, record: object = None) -> None:
+        self.store.set(key, _encode(record))
+
+    def has(self, *keys: str) -> bool:
+        return self.store.check(list(keys))
+
+    def take(self, key: str) -> bool:
+        return self.store.delete_key(key)
+
+    def _get(self, key: str) -> bytes | None:
+        return self.store.get(key) if self.has(key) else None
+
+    def settle(self, key: str, record: object) -> None:
+        """Post a record unless another rank has, so that all read the same."""
+        self.store.compare_set(key, "", _encode(record))
+
+    def leave(self, rank: int, wait_for: Collection[int], seconds: float) -> None:
+        """Give those ranks time to read what they need: the store may end with this process."""
+        with contextlib.suppress(RuntimeError):  # It has ended already.
+            self.post(f"{rank}.left")
+            wait_until(lambda: not wait_for or self.has_all("left", wait_for), seconds)
+
+
+def polling() -> Iterator[float]:
+    """Yield the seconds so far: often at first, and later too rarely to slow a job.
+
+    A store's own wait can't be interrupted, and logs errors when it times out.
+    """
+    began = time.monotonic()
+    while True:
+        yield (waited := time.monotonic() - began)
+        time.sleep(min(0.002 + waited / 50, 0.05))
+
+
+def wait_until(done: Callable[[], object], seconds: float = math.inf) -> bool:
+    for waited in polling():
+        if (answer := bool(done())) or waited > seconds:
+            break
+    return answer
+
+
+def _encode(record: Any) -> str:
+    # Not msgspec's own JSON, which refuses the lone surrogates that file names can hold.
+    return json.dumps(msgspec.to_builtins(record))

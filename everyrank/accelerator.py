@@ -1,0 +1,354 @@
+"""Give each rank a device, and join the ranks in a process group, on any hardware.
+
+    from accelerator import init_distributed
+
+    device = init_distributed()  # alone, or under torchrun, srun or mpirun
+
+This file needs only PyTorch 2.11 or newer, so you can copy it into a project of your own. It takes
+three steps: ``find_place`` reads who this process is, ``decide`` gives it a device and a backend,
+and ``join_group`` binds the device and connects. Only the names in ``__all__`` are public.
+"""
+
+import functools
+import itertools
+import os
+import re
+import sys
+import weakref
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+__all__ = ["current_device", "init_distributed"]
+
+# Keyed by group, because a program may destroy ours and make another by hand.
+_devices: weakref.WeakKeyDictionary[object, torch.device] = weakref.WeakKeyDictionary()
+# Where this job's groups meet, one after the other.
+stores: Iterator["dist.Store"] | None = None
+
+
+def init_distributed(
+    device: str | torch.device | None = None, timeout: float | timedelta | None = None
+) -> torch.device:
+    """Bind this process to its device, create the default process group, and return the device.
+
+    The rank and the world size come from the variables that ``torchrun``, ``srun`` or ``mpirun``
+    set. With none of them, the group has one rank. If the group exists already, it is kept.
+
+    Args:
+        device: A device type such as ``"cpu"``, which either works or is an error. The default is
+            ``EVERYRANK_DEVICE`` if set, else the accelerator if there is one per rank, else the
+            CPU.
+        timeout: How long a collective may wait, in seconds or as a ``timedelta``. The default is
+            the backend's.
+    """
+    limit = as_timedelta(timeout)
+    if dist.is_available() and dist.is_initialized():
+        kept = current_device()
+        if device is not None and decide(ALONE, device).device.type != kept.type:
+            raise RuntimeError(
+                f"device={str(device)!r} was asked for, but the process group already exists, on "
+                f"{kept}. Ask for it where the group is made, or call "
+                "torch.distributed.destroy_process_group() first."
+            )
+        return kept
+    place = find_place() or ALONE
+    setup = decide(place, device)
+    if setup.note and place.local_rank == 0:
+        say_once(setup.note)
+    store = fresh_store(place, limit)
+    if place.world_size > 1:
+        os.environ.update(setup.environ)
+    check_same_device(place, setup, store)
+    return join_group(place, setup, store, limit)
+
+
+def current_device() -> torch.device:
+    """Return this rank's device.
+
+    Outside a process group, this is the device that a lone process would get.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        kind = decide(ALONE).device.type
+    elif dist.group.WORLD in _devices:
+        return _devices[dist.group.WORLD]
+    else:  # The group was made by hand: follow its backend, and the program's binding.
+        found = torch.accelerator.current_accelerator(check_available=True)
+        backend = found and collective_backend(found.type)
+        in_use = backend and f":{backend}" in dist.get_backend_config()
+        kind = found.type if found and in_use else "cpu"
+    return torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
+
+
+# Step 1: who this process is.
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    launcher: str = "torchrun"
+    address: str | None = None
+    port: int | None = None
+
+    def variables(self) -> dict[str, str]:
+        """Spell this place as torchrun does, which is where PyTorch and DeepSpeed look."""
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        return dict(zip(names, map(str, self), strict=False))
+
+
+ALONE = Place(rank=0, world_size=1, local_rank=0, local_size=1)
+
+
+def find_place() -> Place | None:
+    """Return this process's place, or None if no launcher started it as part of a job."""
+    # torchrun comes first: it is often started by one of the others.
+    place = _torchrun()
+    if "TORCHELASTIC_RUN_ID" not in os.environ or place is None:
+        native = _open_mpi() or _slurm()
+        # init_distributed sets torchrun's variables, but the job is still srun's or mpirun's.
+        if place is None or (native and native.variables() == place.variables()):
+            place = native
+    if place is None:
+        return None
+    for what, rank, size, names in (
+        ("rank", place.rank, place.world_size, "RANK and WORLD_SIZE"),
+        ("local rank", place.local_rank, place.local_size, "LOCAL_RANK and LOCAL_WORLD_SIZE"),
+    ):
+        if not 0 <= rank < size:
+            raise ValueError(
+                f"The environment makes this process {what} {rank} of {size}, which can't be. "
+                f"Unset {names}, and let the launcher set them."
+            )
+    return place
+
+
+def _number(name: str, default: int | None = None) -> int:
+    text = os.environ.get(name)
+    if not text and default is not None:
+        return default
+    try:
+        return int(text or "")
+    except ValueError:
+        raise ValueError(
+            f"{name} must be a whole number, not {text!r}. Unset it, and let the launcher set it."
+        ) from None
+
+
+def _torchrun() -> Place | None:
+    if not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
+        return None
+    local_rank = _number("LOCAL_RANK", 0)
+    # LOCAL_SIZE is the deepspeed launcher's name for it.
+    local_size = _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", local_rank + 1))
+    return Place(_number("RANK"), _number("WORLD_SIZE"), local_rank, local_size)
+
+
+def _open_mpi() -> Place | None:
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return None
+    rank, size, local_rank, local_size = (
+        _number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    )
+    address = "127.0.0.1" if local_size == size else None
+    job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("OMPI_MCA_ess_base_jobid", "")  # noqa: SIM112
+    return Place(rank, size, local_rank, local_size, "mpirun", address, _port_for(job))
+
+
+def _slurm() -> Place | None:
+    # A batch script, an salloc shell and `srun --pty` all inherit SLURM_NTASKS and SLURM_PROCID,
+    # yet no peer will ever join them. Their pseudo-steps are numbered from 0xFFFFFFF0 up.
+    size, step = _number("SLURM_STEP_NUM_TASKS", 1), _number("SLURM_STEP_ID", 0)
+    if size < 2 or not 0 <= step < 0xFFFFFFF0 or "SLURM_PTY_PORT" in os.environ:
+        return None
+    counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE", str(size))  # such as 4(x2),2
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    per_node = [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
+    if not 0 <= (node := _number("SLURM_NODEID", 0)) < len(per_node):
+        raise ValueError(
+            f"SLURM_NODEID={node} is not one of the {len(per_node)} node(s) in "
+            "SLURM_STEP_TASKS_PER_NODE. Unset both, and let srun set them."
+        )
+    local_rank, local_size = _number("SLURM_LOCALID"), per_node[node]
+    if "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""):
+        local_rank, local_size = 0, 1  # Each task sees only its own device, as number 0.
+    nodes = os.environ.get("SLURM_STEP_NODELIST", "")  # such as gpu[03-05,09],login1
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+    address = "127.0.0.1" if len(per_node) == 1 else first or None
+    port = _port_for(f"{os.environ.get('SLURM_JOB_ID')}.{step}")
+    return Place(_number("SLURM_PROCID"), size, local_rank, local_size, "srun", address, port)
+
+
+def _port_for(job: str) -> int:
+    """Derive a port that all ranks of a job agree on, below the kernel's ephemeral range."""
+    return 15000 + zlib.crc32(job.encode()) % 14000
+
+
+# Step 2: its device, its backend and its environment.
+
+
+class Setup(NamedTuple):
+    device: torch.device
+    backend: str
+    environ: dict[str, str]
+    note: str | None = None
+    """Why an accelerator that is present was passed over."""
+
+
+def decide(place: Place, requested: str | torch.device | None = None) -> Setup:
+    """Decide what the rank at ``place`` runs on. This changes nothing, and opens no device."""
+    if not dist.is_available():
+        raise RuntimeError(
+            "This build of PyTorch has no torch.distributed. Install an official build: "
+            "https://pytorch.org/get-started/locally/"
+        )
+    origin = f"device={str(requested)!r}"
+    if requested is None:
+        requested = os.environ.get("EVERYRANK_DEVICE") or None
+        origin = f"EVERYRANK_DEVICE={requested}"
+    wanted = None if requested is None else _device_type(requested, origin, place.local_size)
+    cpu = Setup(torch.device("cpu"), dist.get_default_backend_for_device("cpu"), place.variables())
+    if wanted == "cpu":
+        return cpu
+
+    built = torch.accelerator.current_accelerator()  # What the build supports may not be there.
+    kind = built.type if built and torch.accelerator.is_available() else None
+    if wanted not in (None, kind):
+        why = f"this build of PyTorch ({torch.__version__}) has no {wanted} accelerator"
+        if built and built.type == wanted:
+            why = f"PyTorch finds no {wanted} device on this machine"
+        raise RuntimeError(
+            f"{origin} was asked for, but {why}. "
+            "Ask for 'cpu', or for nothing to use what this machine has."
+        )
+    if kind is None:
+        return cpu
+
+    backend, count = collective_backend(kind), torch.accelerator.device_count()
+    if backend is None and place.world_size > 1:
+        why = f"this build of PyTorch has no backend for collectives on {kind}"
+    elif count < place.local_size:
+        why = f"{place.local_size} ranks need a {kind} device each and this machine has {count}"
+    else:
+        return Setup(torch.device(kind, place.local_rank), backend or cpu.backend, cpu.environ)
+    if wanted:
+        raise RuntimeError(f"{origin} was asked for, but {why}. Use fewer ranks, or ask for 'cpu'.")
+    return cpu._replace(note=f"Using the CPU, because {why}.")
+
+
+def collective_backend(device_type: str) -> str | None:
+    """Name the backend that runs collectives on such tensors, if this build has one."""
+    try:
+        backend = dist.get_default_backend_for_device(device_type)
+    except ValueError:
+        return None
+    # MPS's default is Gloo, which can form a group there but can't reduce an MPS tensor.
+    capable = device_type in dist.Backend.backend_capability.get(backend, [device_type])
+    return backend if capable and dist.is_backend_available(backend) else None
+
+
+def _device_type(requested: str | torch.device, origin: str, local_size: int) -> str:
+    try:
+        device = torch.device(requested)
+    except (RuntimeError, TypeError):
+        raise ValueError(
+            f"{origin} is not a device type. Use 'cpu', or an accelerator's type such as "
+            "'cuda' (which ROCm builds use too), 'xpu' or 'mps'."
+        ) from None
+    if device.type != "cpu" and device.index is not None and (device.index or local_size > 1):
+        raise ValueError(
+            f"{origin} names one device, but each rank takes the device of its local rank. "
+            f"Ask for {device.type!r}, and select devices with the vendor's variable, "
+            "such as CUDA_VISIBLE_DEVICES."
+        )
+    return device.type
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    print(f"everyrank: {message}", file=sys.stderr, flush=True)
+
+
+# Step 3: bind, and connect.
+
+
+def join_group(
+    place: Place, setup: Setup, store: "dist.Store", timeout: timedelta | None = None
+) -> torch.device:
+    device, bound = setup.device, None
+    if device.type != "cpu":
+        # This comes first. Whatever touches the accelerator before it, the backend included,
+        # opens a context on device 0, from every rank.
+        torch.accelerator.set_device_index(device.index)
+        bound = device if collective_backend(device.type) else None
+    dist.init_process_group(
+        setup.backend,
+        store=store,
+        rank=place.rank,
+        world_size=place.world_size,
+        timeout=timeout,
+        device_id=bound,
+    )
+    _devices[dist.group.WORLD] = device
+    return device
+
+
+def check_same_device(place: Place, setup: Setup, store: "dist.Store") -> None:
+    """Fail on every rank if machines chose differently: their backends would never meet."""
+    kind = setup.device.type
+    store.add(f"chose/{kind}", 1)
+    if store.add("chosen", 1) == place.world_size:
+        store.set("all chosen", "")
+    store.wait(["all chosen"])
+    if (alike := store.add(f"chose/{kind}", 0)) != place.world_size:
+        raise RuntimeError(
+            f"Rank {place.rank} chose {kind}, as only {alike} of the job's {place.world_size} "
+            "ranks did. Give every rank an accelerator of the same type, or set "
+            "EVERYRANK_DEVICE=cpu for all of them."
+        )
+
+
+def fresh_store(place: Place, timeout: timedelta | None = None) -> "dist.Store":
+    """Return a part of the job's store that no earlier group has written to."""
+    global stores
+    if place.world_size == 1:
+        return dist.HashStore()
+    if stores is None:
+        address = os.environ.get("MASTER_ADDR") or place.address
+        port = os.environ.get("MASTER_PORT") or place.port
+        if not (address and port):
+            raise RuntimeError(
+                f"The environment makes this process rank {place.rank} of {place.world_size}, but "
+                "doesn't say where rank 0 is. Set MASTER_ADDR and MASTER_PORT for every rank, or "
+                "start the job with torchrun. To run alone, unset RANK and WORLD_SIZE."
+            )
+        os.environ.update(place.variables(), MASTER_ADDR=address, MASTER_PORT=str(port))
+        meeting = dist.rendezvous("env://", timeout=timeout or dist.constants.default_pg_timeout)
+        stores = parts_of(next(meeting)[0])
+    return next(stores)
+
+
+def parts_of(store: "dist.Store") -> Iterator["dist.Store"]:
+    """A group that found an earlier one's addresses in its store would connect to closed ports."""
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return (dist.PrefixStore(f"everyrank/{restart}/{n}", store) for n in itertools.count())
+
+
+def as_timedelta(timeout: float | timedelta | None) -> timedelta | None:
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real):
+        raise TypeError(f"timeout must be a number of seconds or a timedelta, not {timeout!r}.")
+    if not 0 < float(seconds) < 36500 * 86400:  # Backends count in 64 bits of nanoseconds.
+        raise ValueError(
+            f"timeout must be positive and finite (under a century), not {timeout!r}. "
+            "For the default, pass None."
+        )
+    return timedelta(seconds=float(seconds))
