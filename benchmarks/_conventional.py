@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, max_pool2d, relu
 from torch.utils.data import DataLoader, Dataset
 
 from everyrank import cifar
-from everyrank.cifar._recipes import RECIPES
+from everyrank.cifar.recipes import RECIPES
 
 
 class Net(nn.Module):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from everyrank.cifar import Dataset
-from everyrank.cifar._data import find_cifar10
+from everyrank.cifar.data import find_cifar10
 
 
 def cifar10() -> Dataset | None:

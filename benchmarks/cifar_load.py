@@ -13,8 +13,8 @@ import torch
 from _report import machine, spread
 
 from everyrank.cifar import DataError, load_cifar10
-from everyrank.cifar._data import named_path
-from everyrank.cifar._download import downloaded
+from everyrank.cifar.data import named_path
+from everyrank.cifar.data.download import downloaded
 
 ROUNDS = 3
 

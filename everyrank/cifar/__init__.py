@@ -3,16 +3,16 @@
     python -m everyrank.cifar --download --nproc 2
     torchrun --nproc-per-node 2 -m everyrank.cifar --data cifar-10-python.tar.gz
 
-The names below are the parts of that trainer which lessons use.
+The names below are the parts of that trainer which lessons use. All else in it is private.
 """
 
 from everyrank import _devices  # noqa: F401 (refuses an old PyTorch before anything trips on it)
 
-from ._config import ConfigError
-from ._data import lesson_data, load_cifar10
-from ._engine import Engine, initialize
-from ._images import DataError, Dataset, Split, normalize
-from ._models import LeNet
+from .data import lesson_data, load_cifar10
+from .data.dataset import DataError, Dataset, Split, normalize
+from .engine import Engine, initialize
+from .engine.config import ConfigError
+from .recipes.lenet import LeNet
 
 __all__ = [
     "ConfigError",

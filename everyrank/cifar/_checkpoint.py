@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 
 from ._atomic import remove_partials
 from ._flags import UsageError
-from ._images import Dataset
 from ._job import History, Job
 from ._outputs import all_finite, serialize, write_output
+from .data.dataset import Dataset
 
 FILE_NAME = "checkpoint.pt"
 _FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ _ELSEWHERE = "name another --checkpoint-dir to start afresh"
 @dataclass(frozen=True)
 class Saved:
     history: History
-    state: dict[str, Any]  # the engine's, from gather_state
+    state: dict[str, Any]  # the engine's, from _gather_state
     random: list[dict[str, torch.Tensor]]  # each rank's generators, by device type
 
 

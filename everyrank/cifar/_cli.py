@@ -16,17 +16,23 @@ from everyrank._launch.client import uses_fork
 from everyrank._launch.limits import check_room
 
 from ._checkpoint import FILE_NAME, Checkpoint, claim, open_checkpoint
-from ._config import ConfigError
-from ._data import find_cifar10, load_cifar10, named_path
-from ._download import download
-from ._flags import UsageError, build_parser
-from ._images import DataError, Dataset, is_complete
+from ._flags import UsageError, build_parser, idle_flags, plan
 from ._job import Job, Outcome
-from ._outputs import all_finite, check_outputs, serialize, write_output
-from ._plan import idle_flags, plan
-from ._report import as_json, build_report, summary
+from ._outputs import (
+    all_finite,
+    as_json,
+    build_report,
+    check_outputs,
+    serialize,
+    summary,
+    write_output,
+)
 from ._roll_call import roll_call
 from ._train import train
+from .data import find_cifar10, load_cifar10, named_path
+from .data.dataset import DataError, Dataset, is_complete
+from .data.download import download
+from .engine.config import ConfigError
 
 _EXPLAINED = (ConfigError, DataError, UsageError)
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ._config import Config
-from ._moe import MoEOptions
-from ._recipes.base import Recipe
+from .engine.config import Config
+from .recipes.lenet import MoEOptions, Recipe
 
 
 @dataclass(frozen=True)
@@ -15,13 +14,13 @@ class Job:
     recipe: Recipe
     epochs: int
     seed: int
-    max_steps: int | None = None
-    eval_every: int | None = None
-    engine: str = "torch"
-    experts: MoEOptions | None = None
-    log_interval: int = 2000
-    save_every: int | None = None
-    export: bool = False
+    max_steps: int | None
+    eval_every: int | None
+    engine: str
+    experts: MoEOptions | None
+    log_interval: int
+    save_every: int | None
+    export: bool
 
     def steps_per_epoch(self, images: int) -> int:
         return images // self.config.batch_size
@@ -50,4 +49,4 @@ class Outcome:
     history: History
     confusion: list[list[int]]
     device: str
-    weights: dict[str, torch.Tensor] | None = None  # from rank 0, if the job exports them
+    weights: dict[str, torch.Tensor] | None  # from rank 0, if the job exports them

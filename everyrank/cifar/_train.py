@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,22 +16,20 @@ from tqdm import tqdm
 from everyrank import current_device
 
 from ._checkpoint import Checkpoint, Saved
-from ._engine import initialize
-from ._engine.library import load_deepspeed
-from ._engine.on_torch import TorchEngine
-from ._engine.stages import Replicated
-from ._evaluate import confusion_matrix
-from ._images import Dataset, Split
 from ._job import History, Job, Outcome
-from ._moe import auxiliary_loss, build_model
-from ._randomness import gather_random, restore_random, seed_rank, undisturbed
-from ._shared_memory import average_through_shared_memory
-from ._state import gather_state, restore_state
+from .data.dataset import CLASSES, Dataset, Split
+from .engine import Engine, initialize
+from .engine.base import forked_random
+from .engine.on_deepspeed import load_deepspeed
+from .engine.on_torch import Replicated, TorchEngine
+from .engine.shared_memory import average_through_shared_memory
+from .recipes.lenet import MoENet, Recipe
 
 _STEPS_PER_REDUCTION = 100  # averaging the losses takes a collective, and makes the host wait
+_TEST_BATCH = 500
 
 
-def train(job: Job, data: Dataset, checkpoint: Checkpoint | None = None) -> Outcome:
+def train(job: Job, data: Dataset, checkpoint: Checkpoint | None) -> Outcome:
     return _Run(job, data, checkpoint).finish()
 
 
@@ -58,9 +57,7 @@ class _Run:
         dist.barrier()
         self._since = time.perf_counter()
         torch.manual_seed(job.seed)
-        model = (
-            build_model(job.experts, job.engine) if job.experts else job.recipe.model(data.train)
-        )
+        model = MoENet(job.experts, job.engine) if job.experts else job.recipe.model(data.train)
         optimizer, scheduler = job.recipe.optimizer(
             model.to(self.device), job.planned_steps(images)
         )
@@ -75,7 +72,7 @@ class _Run:
         if isinstance(self.engine, TorchEngine) and isinstance(self.engine._stage, Replicated):
             average_through_shared_memory(self.engine._stage.ddp)
         self.train = Split(*(tensor.to(self.device) for tensor in data.train))
-        seed_rank(job.seed, step=0)
+        _seed_rank(job.seed, step=0)
         if checkpoint and checkpoint.found:
             self._resume(checkpoint.found)
 
@@ -85,7 +82,7 @@ class _Run:
         confusion = self._evaluate().tolist()
         weights = None
         if self.job.export:
-            state = gather_state(self.engine)
+            state = self.engine._gather_state()
             weights = state["model"] if self.leads else None
         return Outcome(self.history, confusion, self.device.type, weights)
 
@@ -94,10 +91,10 @@ class _Run:
         # place in a bucket decides the order of its sum. So take that step, and then undo it.
         self._step(self._my_batches(0)[0], self._inputs(0))
         self._shares.clear()
-        restore_state(self.engine, saved.state)
+        self.engine._restore_state(saved.state)
         self.history, done = saved.history, len(saved.history.step_losses)
-        seed_rank(self.job.seed, done)
-        restore_random(saved.random, self.device)
+        _seed_rank(self.job.seed, done)
+        _restore_random(saved.random, self.device)
         if done < self.last_step:
             self.history.resumed_at.append(done)
         self._since = time.perf_counter()  # the saved time includes setting up
@@ -117,8 +114,8 @@ class _Run:
         for indices in batch.unbind():
             logits = engine(inputs(indices)).float()
             loss = F.cross_entropy(logits, self.train.labels[indices], label_smoothing=smoothing)
-            if self.job.experts and (balance := auxiliary_loss(engine.module)) is not None:
-                loss = loss + balance
+            if isinstance(engine.module, MoENet):
+                loss = loss + engine.module.auxiliary_loss()
             self._shares.append(engine.backward(loss).detach())
             engine.step()
 
@@ -180,7 +177,7 @@ class _Run:
     def _evaluate(self) -> torch.Tensor:
         history, step = self.history, len(self.history.step_losses)
         if step not in self._confusions:
-            with undisturbed(self.device):  # how often a run is scored must not change it
+            with forked_random(self.device):  # how often a run is scored must not change it
                 self._confusions[step] = confusion_matrix(self.engine, self.test, self.job.recipe)
         confusion = self._confusions[step]
         accuracy = confusion.trace().item() / confusion.sum().item()
@@ -191,10 +188,57 @@ class _Run:
         return confusion
 
     def _save(self) -> None:
-        saved = Saved(self.history, gather_state(self.engine), gather_random(self.device))
+        saved = Saved(self.history, self.engine._gather_state(), _gather_random(self.device))
         if self.leads and self.checkpoint:
             self.checkpoint.save(saved)
 
 
 def _mean(losses: list[float]) -> float:
     return sum(losses) / len(losses)
+
+
+@torch.no_grad()
+def confusion_matrix(engine: Engine, test: Split, recipe: Recipe) -> torch.Tensor:
+    """Count every test image once, by true (row) and predicted class. The same on every rank."""
+    # Statistics such as BatchNorm's differ between ranks; score one model, not several.
+    for buffer in engine.module.buffers():
+        dist.broadcast(buffer, src=0)
+    was_training = engine.training
+    engine.eval()
+    classes, images = len(CLASSES), len(test.labels)
+    counts = torch.zeros(classes * classes, dtype=torch.int64, device=engine.device)
+    # A sharded model communicates in every forward pass, so all ranks make the same passes with
+    # the same shapes. The images that pad a short share are not counted.
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for indices in torch.arange(rank, images + -images % ranks, ranks).split(_TEST_BATCH):
+        logits = recipe.predict(engine, test.images[indices % images].to(engine.device))
+        labels = test.labels[indices[indices < images]].to(engine.device)
+        cells = labels * classes + logits[: len(labels)].argmax(dim=1)
+        counts += torch.bincount(cells, minlength=len(counts))
+    dist.all_reduce(counts)
+    engine.train(was_training)
+    return counts.view(classes, classes).cpu()
+
+
+def _seed_rank(seed: int, step: int) -> None:
+    """Give each rank a stream of its own, for dropout and the like."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(step, dist.get_rank()))
+    torch.manual_seed(int(sequence.generate_state(1)[0]))
+
+
+def _gather_random(device: torch.device) -> list[dict[str, torch.Tensor]]:
+    mine = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        mine[device.type] = torch.get_device_module(device).get_rng_state(device)
+    states: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(states, mine)
+    return states
+
+
+def _restore_random(states: list[dict[str, torch.Tensor]], device: torch.device) -> None:
+    """Continue the saved streams, if they were of as many ranks and of this type of device."""
+    if len(states) == dist.get_world_size() and states[0].keys() == {"cpu", device.type}:
+        mine = states[dist.get_rank()]
+        torch.set_rng_state(mine["cpu"])
+        if device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(mine[device.type], device)

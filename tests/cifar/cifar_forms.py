@@ -13,7 +13,7 @@ import pyarrow.parquet
 import torch
 from PIL import Image
 
-from everyrank.cifar._images import CLASSES
+from everyrank.cifar.data.dataset import CLASSES
 
 BATCHES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
 PER_BATCH = 10

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from everyrank.cifar import _download
+from everyrank.cifar.data import download
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("EVERYRANK_CACHE", str(root))
     monkeypatch.delenv("EVERYRANK_CIFAR10", raising=False)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(_download, "SOURCES", ())
+    monkeypatch.setattr(download, "SOURCES", ())
     return root / "cifar10"
 
 

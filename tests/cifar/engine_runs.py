@@ -10,8 +10,7 @@ from torch import nn
 
 from everyrank import init_distributed
 from everyrank.cifar import initialize
-from everyrank.cifar._moe import MoEOptions, auxiliary_loss, build_model
-from everyrank.cifar._state import gather_state, restore_state
+from everyrank.cifar.recipes.lenet import MoENet, MoEOptions
 
 STEPS, BATCH, LIMIT, WARMUP = 50, 16, 1.6, 10
 STAGES = (0, 1, 2, 3)
@@ -88,7 +87,7 @@ def start(name, config, mixture=None):
         model = network(dist.get_rank())
     else:
         torch.manual_seed(0)
-        model = build_model(mixture, name)
+        model = MoENet(mixture, name)
     return initialize(model=model, config=config, engine=name)[0]
 
 
@@ -100,8 +99,8 @@ def advance(engine, until):
         mine = [t.unflatten(0, shape)[:, dist.get_rank()].to(engine.device) for t in batch(step)]
         for images, labels in zip(*mine, strict=True):
             loss = F.cross_entropy(engine(images).float(), labels)
-            if (extra := auxiliary_loss(engine.module)) is not None:
-                loss = loss + extra
+            if isinstance(engine.module, MoENet):
+                loss = loss + engine.module.auxiliary_loss()
             shares.append(engine.backward(loss).detach())
             engine.step()
     losses = torch.stack(shares).view(-1, shape[0]).sum(1)
@@ -111,14 +110,14 @@ def advance(engine, until):
 
 def saved(engine):
     """The engine's state, after a trip through a file."""
-    torch.save(gather_state(engine), file := io.BytesIO())
+    torch.save(engine._gather_state(), file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def run(name, config, steps, mixture=None, state=None):
     engine = start(name, config, mixture)
     if state is not None:
-        restore_state(engine, state)
+        engine._restore_state(state)
     return advance(engine, steps), saved(engine)
 
 
@@ -145,13 +144,13 @@ def overflows(name, stage, pattern, consecutive):
     fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 2, "min_loss_scale": 2}
     config = ADAM | {"fp16": fp16 | {"consecutive_hysteresis": consecutive}}
     engine = start(name, at(stage, config | {"gradient_accumulation_steps": 1}))
-    seen, state = [], gather_state(engine)
+    seen, state = [], engine._gather_state()
     for mark in pattern:
         before = state["model"]
         loss = engine(batch(0)[0].to(engine.device)).float().mean()
         engine.backward(loss * (1e9 if mark == "x" and dist.get_rank() == 1 else 1))
         engine.step()
-        state = gather_state(engine)
+        state = engine._gather_state()
         if mark == "x":
             torch.testing.assert_close(state["model"], before, rtol=0, atol=0)
         seen.append((state["loss_scale"], state["skipped_steps"], round(engine.get_lr()[0], 9)))

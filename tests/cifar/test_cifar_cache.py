@@ -6,7 +6,9 @@ import cifar_forms as forms
 import numpy as np
 import pytest
 
-from everyrank.cifar import _cache, _data, lesson_data, load_cifar10
+from everyrank.cifar import data as _data
+from everyrank.cifar import lesson_data, load_cifar10
+from everyrank.cifar.data import cache as _cache
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from everyrank._cli import main as everyrank
 from everyrank._launch import limits
 from everyrank.cifar import LeNet, load_cifar10, normalize
 from everyrank.cifar._cli import main
-from everyrank.cifar._images import CLASSES
 from everyrank.cifar._train import epoch_order
+from everyrank.cifar.data.dataset import CLASSES
 
 folder = cifar_command.folder
 

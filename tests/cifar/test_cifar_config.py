@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from everyrank.cifar import ConfigError
-from everyrank.cifar._config import resolve_config
-from everyrank.cifar._config_keys import KEYS
-from everyrank.cifar._engine.on_deepspeed import library_config
-from everyrank.cifar._optim import build_scheduler, optimizer_class
+from everyrank.cifar.engine.config import resolve_config
+from everyrank.cifar.engine.config_keys import KEYS
+from everyrank.cifar.engine.on_deepspeed import library_config
+from everyrank.cifar.engine.optim import build_scheduler, optimizer_class
 
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"

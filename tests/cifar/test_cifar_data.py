@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from everyrank.cifar import DataError, _decode, _files, lesson_data, load_cifar10
-from everyrank.cifar._generated import generate
+from everyrank.cifar import DataError, lesson_data, load_cifar10
+from everyrank.cifar.data import files, formats
+from everyrank.cifar.data.generated import generate
 
 FORMS = {
     "python": forms.python_batches,
@@ -245,7 +246,7 @@ def test_an_oversized_file_is_refused(tmp_path, form, name, size, message):
 
 @pytest.mark.parametrize(
     ("module", "limit", "message"),
-    [(_files, "_MAX_UNPACKED_BYTES", "far more than"), (_decode, "MAX_IMAGES", "has 60,000")],
+    [(files, "_MAX_UNPACKED_BYTES", "far more than"), (formats, "_MAX_IMAGES", "has 60,000")],
 )
 def test_an_oversized_archive_is_refused(tmp_path, monkeypatch, module, limit, message):
     monkeypatch.setattr(module, limit, 59)

@@ -13,10 +13,11 @@ import cifar_forms as forms
 import pytest
 
 from everyrank import launch
-from everyrank.cifar import DataError, _download, lesson_data, load_cifar10
+from everyrank.cifar import DataError, lesson_data, load_cifar10
 from everyrank.cifar._atomic import atomic_write
 from everyrank.cifar._cli import main
-from everyrank.cifar._download import SOURCES, File, download
+from everyrank.cifar.data import download as _download
+from everyrank.cifar.data.download import SOURCES, File, download
 
 FIRST, SECOND = "/first.tar.gz", "/second.tar.gz"
 TABLES = {"/train.parquet": forms.table(range(50)), "/test.parquet": forms.table(range(50, 60))}
@@ -81,7 +82,7 @@ def test_downloads_at_once_make_one_request_and_lessons_find_the_result(serve):
 
 def test_ranks_in_separate_processes_make_one_request(serve):
     def in_rank(sources, cache):
-        from everyrank.cifar import _download
+        from everyrank.cifar.data import download as _download
 
         os.environ.update(EVERYRANK_CACHE=cache, no_proxy="*")
         _download.SOURCES = sources

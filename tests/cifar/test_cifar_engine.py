@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 
 from everyrank import launch
 from everyrank.cifar import ConfigError, Split, initialize, normalize
-from everyrank.cifar._evaluate import confusion_matrix
+from everyrank.cifar._train import confusion_matrix
+from everyrank.cifar.recipes.lenet import Recipe
 
 UPDATES, BATCH, LIMIT = 7, 12, 0.05
 CONFIG = {
@@ -168,7 +169,7 @@ def test_evaluation_is_exact_on_uneven_and_empty_shares():
     def score():
         engine, *_ = initialize(model=model, config=SGD)
         model[2].running_mean += dist.get_rank()  # as training leaves them: one for each rank
-        counts = [confusion_matrix(engine, Split(images[:n], labels[:n])) for n in sizes]
+        counts = [confusion_matrix(engine, Split(images[:n], labels[:n]), Recipe()) for n in sizes]
         assert engine.training
         return counts
 

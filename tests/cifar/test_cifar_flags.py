@@ -10,11 +10,9 @@ import pytest
 import torch
 
 from everyrank._lessons import ROOT, find_lesson
-from everyrank.cifar import ConfigError, _plan
+from everyrank.cifar import ConfigError, _flags
 from everyrank.cifar._flags import UsageError, build_parser
-from everyrank.cifar._moe import MoEOptions
-from everyrank.cifar._recipes import RECIPES
-from everyrank.cifar._recipes.base import Recipe
+from everyrank.cifar.recipes.lenet import MoEOptions
 
 ON, OFF, AUTO = ({"enabled": value} for value in (True, False, "auto"))
 
@@ -26,7 +24,7 @@ def plan(tmp_path):
         if config is not None:
             (tmp_path / "config.json").write_text(json.dumps({"train_batch_size": 16} | config))
             words += ["--deepspeed_config", str(tmp_path / "config.json")]
-        return _plan.plan(build_parser("cifar").parse_args(words), 2, device, images=100)
+        return _flags.plan(build_parser("cifar").parse_args(words), 2, device, images=100)
 
     return plan
 
@@ -54,7 +52,7 @@ def test_the_precision(plan, flags, config, device, dtype):
 def test_an_older_gpu_gets_fp16(monkeypatch, major, dtype):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (major, 0))
-    assert _plan.default_dtype("cuda") == dtype
+    assert _flags.default_dtype("cuda") == dtype
 
 
 def test_fp16_scales_the_loss_as_deepspeeds_example_does(plan):
@@ -111,14 +109,45 @@ def test_the_flags_for_experts(plan):
         2, (2, 4), "residual", 2, 3, None, True
     )
     assert plan(flags).experts is None
-    idle = _plan.idle_flags(build_parser("cifar").parse_args(flags.split()))
+    idle = _flags.idle_flags(build_parser("cifar").parse_args(flags.split()))
     assert idle == [word for word in flags.split() if word.startswith("--")]
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ep-world-size 3", "use one of 1, 2, 4"),
+        ("--ep-world-size 2 --num-experts 2 3", "has 3, .* a multiple of 2"),
+        ("--top-k 2", "at least 2"),
+        ("--noisy-gate-policy RSample --top-k 2 --num-experts 2", "needs --top-k 1"),
+        ("--stage 3 --engine deepspeed", "do not work at stage 3"),
+    ],
+)
+def test_expert_flags_that_do_not_fit_together_name_the_fix(flags, message):
+    args = build_parser("cifar").parse_args(["--moe", *flags.split()])
+    with pytest.raises(ConfigError, match=message):
+        _flags.plan(args, 4, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ep-world-size 0", "from 1 up"),
+        ("--num-experts 0", "from 1 up"),
+        ("--num-experts", "at least one"),
+        ("--top-k 3", "choose from '?1'?, '?2"),
+        ("--min-capacity -1", "from 0 up"),
+        ("--mlp-type wide", "choose from .*standard.*residual"),
+        ("--noisy-gate-policy jitter", "choose from .*RSample.*Jitter"),
+    ],
+)
+def test_a_wrong_value_of_an_expert_flag_names_the_fix(plan, capsys, flags, message):
+    with pytest.raises(SystemExit):
+        plan(f"--moe {flags}")
+    assert re.search(f"{flags.split()[0]}: .*{message}", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize("flags", ["--stage 1", "--engine deepspeed", "--moe"])
-def test_a_recipe_with_its_own_optimizer_refuses_what_it_cannot_do(plan, monkeypatch, flags):
-    recipe = Recipe()
-    recipe.name, recipe.own_optimizer = "own", True
-    monkeypatch.setitem(RECIPES, "own", recipe)
-    with pytest.raises(UsageError, match="--recipe own"):
-        plan(f"--recipe own {flags}")
+def test_a_recipe_with_its_own_optimizer_refuses_what_it_cannot_do(plan, flags):
+    with pytest.raises(UsageError, match="--recipe fast"):
+        plan(f"--recipe fast --batch-size 20 {flags}")

@@ -5,8 +5,9 @@ import sys
 import cifar_forms as forms
 import pytest
 
-from everyrank.cifar import DataError, _parquet, load_cifar10
-from everyrank.cifar._images import CLASSES
+from everyrank.cifar import DataError, load_cifar10
+from everyrank.cifar.data import formats
+from everyrank.cifar.data.dataset import CLASSES
 
 TEST = range(50, 60)
 
@@ -85,7 +86,7 @@ def test_a_broken_table_is_named(tmp_path, message):
 
 
 def test_too_many_rows_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(_parquet, "MAX_IMAGES", 59)
+    monkeypatch.setattr(formats, "_MAX_IMAGES", 59)
     with pytest.raises(DataError, match="has 60,000"):
         load_cifar10(forms.parquet_tables(tmp_path))
 

@@ -12,10 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import RankError, launch, record, span
 from everyrank.cifar import Split, normalize
-from everyrank.cifar._recipes.muon import orthogonalize
-from everyrank.cifar._recipes.network import Whiten
-from everyrank.cifar._recipes.quick import BEST, FAST
-from everyrank.cifar._shared_memory import average_through_shared_memory
+from everyrank.cifar.engine.shared_memory import average_through_shared_memory
+from everyrank.cifar.recipes.quick import BEST, FAST, Whiten, orthogonalize
 
 IMAGES = torch.randint(256, (40, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()
 

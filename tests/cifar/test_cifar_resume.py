@@ -16,10 +16,11 @@ import torch.distributed as dist
 from cifar_command import assert_identical, run, sgd, started, status, weights, with_config
 from torch import nn
 
-from everyrank.cifar import LeNet, _shared_memory
+from everyrank.cifar import LeNet
 from everyrank.cifar._checkpoint import claim
-from everyrank.cifar._recipes import RECIPES
-from everyrank.cifar._recipes.base import Recipe
+from everyrank.cifar.engine import shared_memory
+from everyrank.cifar.recipes import RECIPES
+from everyrank.cifar.recipes.lenet import Recipe
 
 folder = cifar_command.folder
 slow = pytest.mark.slow
@@ -46,7 +47,7 @@ class Accident(Recipe):
 
     def model(self, train):
         # This runs in the rank. Unlike shared memory, Gloo sums in an order that can change.
-        _shared_memory._MOST_RANKS = 0
+        shared_memory._MOST_RANKS = 0
         if self.save:
             os.fsync = self.in_a_save
         return nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.2), *LeNet())

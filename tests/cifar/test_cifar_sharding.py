@@ -12,9 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from everyrank import launch, record
 from everyrank.cifar import ConfigError, initialize
-from everyrank.cifar._engine import require_deepspeed
-from everyrank.cifar._moe import MoEOptions, auxiliary_loss, build_model
-from everyrank.cifar._state import gather_state, restore_state
+from everyrank.cifar.engine.on_deepspeed import require_deepspeed
+from everyrank.cifar.recipes.lenet import MoENet, MoEOptions
 
 
 def test_each_stage_shards_one_thing_more():
@@ -76,38 +75,15 @@ def test_tokens_travel_to_their_experts():
 def test_each_flag_changes_the_routing():
     def output(**flags):
         torch.manual_seed(0)
-        model = build_model(MoEOptions(num_experts=(4,), **flags), "torch")
+        model = MoENet(MoEOptions(num_experts=(4,), **flags), "torch")
         logits = model(runs.batch(0)[0] * 20)
-        assert auxiliary_loss(model).requires_grad
+        assert model.auxiliary_loss().requires_grad
         return tuple(logits.flatten().tolist())
 
     flags = [{}, {"top_k": 2}, {"min_capacity": 16}, {"mlp_type": "residual"}]
     flags += [{"noisy_gate_policy": policy} for policy in ("RSample", "Jitter")]
     assert len({output(**each) for each in flags}) == len(flags)
     assert output(noisy_gate_policy="None") == output()
-    assert auxiliary_loss(runs.network()) is None
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"ep_world_size": 3}, "use one of 1, 2, 4"),
-        ({"ep_world_size": 0}, "use one of 1, 2, 4"),
-        ({"ep_world_size": 2, "num_experts": (2, 3)}, "has 3, .* a multiple of 2"),
-        ({"num_experts": (0,)}, "at least 1"),
-        ({"num_experts": ()}, "at least one number"),
-        ({"top_k": 2}, "at least 2"),
-        ({"top_k": 3}, "1 or 2"),
-        ({"min_capacity": -1}, "0 or more"),
-        ({"mlp_type": "wide"}, "standard or residual"),
-        ({"noisy_gate_policy": "jitter"}, "RSample or Jitter"),
-        ({"noisy_gate_policy": "RSample", "top_k": 2, "num_experts": (2,)}, "needs --top-k 1"),
-        ({}, "do not work at stage 3"),
-    ],
-)
-def test_wrong_expert_flags_name_the_fix(flags, message):
-    with pytest.raises(ConfigError, match=message):
-        MoEOptions(**flags).check(4, 3, "deepspeed")
 
 
 @pytest.mark.ranks(2)
@@ -124,7 +100,7 @@ def test_an_optimizer_and_schedule_of_ones_own_resume(device):
 
     unbroken, resumed = start(), start()
     runs.advance(unbroken, 2)
-    restore_state(resumed, runs.saved(unbroken))
+    resumed._restore_state(runs.saved(unbroken))
     assert torch.equal(runs.advance(unbroken, 5), runs.advance(resumed, 5))
 
 
@@ -135,7 +111,7 @@ def test_parameter_groups_survive_sharding():
         groups = [{"params": model[0].parameters(), "lr": 0.0}, {"params": model[3].weight}]
         engine, *_ = initialize(model=model, model_parameters=groups, config=at(stage, SGD))
         runs.advance(engine, 2)
-        trained, start = gather_state(engine)["model"], runs.network().state_dict()
+        trained, start = engine._gather_state()["model"], runs.network().state_dict()
         return [name for name in start if not torch.equal(trained[name], start[name])]
 
     assert list(map(train, STAGES)) == [["3.weight"]] * 4
@@ -144,20 +120,20 @@ def test_parameter_groups_survive_sharding():
 @pytest.mark.ranks(1)
 def test_misuse_is_explained_and_changes_nothing():
     engine = runs.start("torch", SGD)
-    before = gather_state(engine)
+    before = engine._gather_state()
     other = runs.run("torch", ADAM, 1)[1]
-    experts = gather_state(runs.start("torch", SGD, MoEOptions()))
+    experts = runs.start("torch", SGD, MoEOptions())._gather_state()
     for state, message in [
         (other, "is of Adam, and this run uses SGD"),
         (experts, 'another model: "0.bias" is absent there'),
         (before | {"version": 2}, "has version 2"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            restore_state(engine, state)
-    torch.testing.assert_close(gather_state(engine)["model"], before["model"], rtol=0, atol=0)
+            engine._restore_state(state)
+    torch.testing.assert_close(engine._gather_state()["model"], before["model"], rtol=0, atol=0)
     engine.step()
     with pytest.raises(RuntimeError, match="1 of 2 micro-batches"):
-        gather_state(engine)
+        engine._gather_state()
     model = runs.network()
     own = torch.optim.SGD(model.parameters())
     with pytest.raises(ConfigError, match="shards only an optimizer that it builds"):

@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 from everyrank import launch
 from everyrank.cifar import LeNet, initialize
-from everyrank.cifar._moe import MoEOptions, build_model
-from everyrank.cifar._state import gather_state
+from everyrank.cifar.recipes.lenet import MoENet, MoEOptions
 
 TOLERANCE = 1e-5  # docs/cifar_config.rst states it
 both_engines = pytest.mark.parametrize("name", ["torch", "deepspeed"])
@@ -115,7 +114,7 @@ def test_experts_train_as_deepspeeds_do(label):
                 assert_close(found[0], losses, rtol=0, atol=1e-6)
                 assert_same_state(found[1], reference, 1e-6)
     options = MoEOptions(**vars(MIXTURES[label]) | {"ep_world_size": 1})
-    model = build_model(options, "torch")
+    model = MoENet(options, "torch")
     model.load_state_dict(reference["model"])
     experts = [expert.weight for expert in model.mixtures[-1].experts.children()]
     assert not torch.equal(experts[0], experts[-1])
@@ -142,7 +141,7 @@ def test_lenet_follows_one_plain_process(name, ranks):
 
     def train(stage):
         engine, *_ = initialize(model=lenet(), config=at(stage, config), engine=name)
-        return runs.advance(engine, STEPS), gather_state(engine)["model"]
+        return runs.advance(engine, STEPS), engine._gather_state()["model"]
 
     losses, weights, _ = runs.plain(config, STEPS, lenet())
     for actual, trained in launch(lambda: list(map(train, STAGES)), world_size=ranks)[0]:

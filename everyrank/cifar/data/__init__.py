@@ -1,14 +1,14 @@
-"""Decide which data to use, and load it."""
+"""Decide which data to use, and load it. The public names are those of ``everyrank.cifar``."""
 
 import os
 from pathlib import Path
 
-from ._cache import cached, newest_complete
-from ._decode import decode
-from ._download import downloaded
-from ._files import locate
-from ._generated import generate
-from ._images import DataError, Dataset
+from .cache import cached, newest_complete
+from .dataset import DataError, Dataset
+from .download import downloaded
+from .files import locate
+from .formats import decode
+from .generated import generate
 
 _VARIABLE = "EVERYRANK_CIFAR10"
 _GENERATED = "generated"

@@ -1,4 +1,7 @@
-"""``initialize``: from a model and a config to an engine."""
+"""Two engines behind DeepSpeed's calls: one on PyTorch's own parts, and the real library.
+
+The public names are those of ``everyrank.cifar``.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,9 +12,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from everyrank import current_device, init_distributed
-from everyrank.cifar._config import Config, ConfigError, ConfigSource, resolve_config
 
 from .base import Engine, Schedule
+from .config import Config, ConfigError, ConfigSource, resolve_config
 from .on_deepspeed import DeepSpeedEngine
 from .on_torch import TorchEngine
 

@@ -8,16 +8,18 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
-from ._images import DataError
-from ._parquet import MAX_TABLE_BYTES, table_split
+from .dataset import DataError
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz", ".zip")
-_SPLITS = ("train", "test")
+SPLITS = ("train", "test")
 _MAX_UNPACKED_BYTES = 2 << 30
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+MAX_TABLE_BYTES = 512 << 20
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test)(?![a-z])")
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
 BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?")
 FORMS = (
     "data_batch_1 to 5 with test_batch, train and test Parquet files, "
@@ -47,7 +49,7 @@ def locate(path: Path) -> Path:
     if path.is_file() and (BATCH_NAME.fullmatch(path.name) or table_split(path.absolute())):
         # One file of a set stands for the set.
         folder = path.absolute().parent
-        return folder.parent if path.suffix == ".parquet" and folder.name in _SPLITS else folder
+        return folder.parent if path.suffix == ".parquet" and folder.name in SPLITS else folder
     if path.suffix.lower() == ".parquet":
         raise DataError(f"cannot tell which split {path} holds: put train or test in its name")
     if not path.is_dir():
@@ -64,10 +66,26 @@ def locate(path: Path) -> Path:
     raise DataError(f"no CIFAR-10 in {path}: expected, packed or not, {FORMS}")
 
 
+def table_split(path: PurePath) -> str | None:
+    """The split that a Parquet file holds, going by its name or else by its folder's."""
+    if path.suffix.lower() != ".parquet":
+        return None
+    if match := _SPLIT_NAME.search(path.stem.lower()):
+        return match[1]
+    return path.parent.name if path.parent.name in SPLITS else None
+
+
+def table_family(path: PurePosixPath) -> tuple[PurePosixPath, str]:
+    """What all the files of one data set have in common."""
+    if _SPLIT_NAME.search(stem := path.stem.lower()):
+        return path.parent, _SPLIT_NAME.sub("", SHARD.split(stem)[0]) + ".parquet"
+    return path.parent.parent, ".parquet"
+
+
 def folder_files(root: Path) -> list[Path]:
     """The files under ``root`` that could be part of the data."""
     paths = [path for path in root.iterdir() if _is_data_file(path)]
-    for split in _SPLITS:
+    for split in SPLITS:
         paths += [*(root / split).glob("*.parquet"), *(root / split).glob("*/*")]
     return sorted(paths, key=os.fspath)
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from tqdm import tqdm
 
-from ._atomic import atomic_write, remove_partials
-from ._cache import cache_dir
-from ._images import DataError
-from ._parquet import NEEDS_PYARROW, has_pyarrow
+from everyrank.cifar._atomic import atomic_write, remove_partials
+
+from .cache import cache_dir
+from .dataset import DataError
+from .formats import NEEDS_PYARROW, has_pyarrow
 
 
 class File(NamedTuple):

@@ -11,7 +11,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ._images import Dataset, Split
+from .dataset import Dataset, Split
 
 _CLASSES = (
     "disc",

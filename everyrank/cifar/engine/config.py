@@ -11,7 +11,7 @@ from typing import Any
 
 import hjson
 
-from ._config_keys import KEYS, OPTIMIZER_PARAMS, RENAMED, SCHEDULER_PARAMS, SECTIONS
+from .config_keys import KEYS, OPTIMIZER_PARAMS, RENAMED, SCHEDULER_PARAMS, SECTIONS
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -57,7 +57,8 @@ class Config:
         return self.values[_ACCUMULATION]
 
     def section(self, name: str) -> dict[str, Any]:
-        return _section(self.values, name)
+        prefix = name + "."
+        return {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
 
     def without_effect(self, engine: str) -> list[str]:
         """One line for each reason why some of the given keys change nothing on this engine."""
@@ -184,14 +185,9 @@ def _is_off(value: Any) -> bool:
     return not (value.get("enabled", value) if isinstance(value, Mapping) else value)
 
 
-def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
-    prefix = name + "."
-    return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
-
-
 def _check_params(values: dict[str, Any], name: str, takes: Mapping[str, tuple[str, ...]]) -> None:
     kind = values.get(f"{name}.type")
-    for param in _section(values, f"{name}.params"):
+    for param in (k.rpartition(".")[2] for k in values if k.startswith(f"{name}.params.")):
         if kind is None:
             raise ConfigError(f'"{name}" needs a "type": one of {", ".join(takes)}')
         if param not in takes[kind]:

@@ -1,4 +1,4 @@
-"""The optimizer and the learning-rate schedule that a config describes."""
+"""The optimizer, the learning-rate schedule and the loss scale that a config describes."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ._config import Config
+from .config import Config
 
 # Out-of-tree accelerators may lack the fused kernels.
 _FUSED_ADAM_DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -75,3 +75,60 @@ class Warmup(LRScheduler):
         if self.total is None:
             return 1.0
         return max(0.0, (self.total - tick) / max(1, self.total - self.length))
+
+
+class LossScale:
+    """Loss scaling for float16 by DeepSpeed's rule, without making the host wait for the device.
+
+    ``torch.amp.GradScaler`` has no hysteresis or floor, and ranks that hold different experts would
+    disagree about an overflow.
+    """
+
+    def __init__(self, fp16: dict[str, Any], device: torch.device) -> None:
+        self.dynamic = not fp16.get("loss_scale")
+        self._window = fp16.get("loss_scale_window", 1000)
+        self._hysteresis = fp16.get("hysteresis", 2)
+        self._consecutive = fp16.get("consecutive_hysteresis", False)
+        self._floor = fp16.get("min_loss_scale", 1)
+        self._device = device
+        first = fp16.get("loss_scale") or 2.0 ** fp16.get("initial_scale_power", 16)
+        self.load({"scale": first, "clean_steps": 0, "hysteresis": self._hysteresis})
+
+    def load(self, state: dict[str, float]) -> None:
+        self.value = torch.tensor(float(state["scale"]), device=self._device)
+        self._clean = torch.tensor(int(state["clean_steps"]), device=self._device)
+        self._left = torch.tensor(int(state["hysteresis"]), device=self._device)
+
+    def state(self) -> dict[str, float]:
+        return {
+            "scale": self.value.item(),
+            "clean_steps": self._clean.item(),
+            "hysteresis": self._left.item(),
+        }
+
+    def update(self, overflow: torch.Tensor) -> None:
+        if not self.dynamic:
+            return
+        shrink = overflow & (self._left <= 1)
+        grow = ~overflow & (self._clean > 0) & (self._clean % self._window == 0)
+        halved = (self.value / 2).clamp(min=self._floor)
+        self.value = torch.where(shrink, halved, torch.where(grow, self.value * 2, self.value))
+        refill = ~overflow if self._consecutive else grow
+        self._left = torch.where(refill, self._hysteresis, self._left - (overflow & ~shrink).long())
+        self._clean = torch.where(overflow, 0, self._clean + 1)
+
+
+class LateFlag:
+    """A device's boolean on its way to the host. Reading it waits for no work queued after it."""
+
+    def __init__(self, flag: torch.Tensor) -> None:
+        self._value = flag.to("cpu", non_blocking=True)
+        self._copied = None
+        if flag.device.type != "cpu":
+            self._copied = torch.Event(flag.device)
+            self._copied.record()
+
+    def __bool__(self) -> bool:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return bool(self._value)

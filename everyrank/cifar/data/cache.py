@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ._atomic import atomic_write, remove_partials
-from ._files import folder_files
-from ._images import Dataset, as_split, is_complete
+from everyrank.cifar._atomic import atomic_write, remove_partials
+
+from .dataset import Dataset, as_split, is_complete
+from .files import folder_files
 
 _VERSION = 2
 

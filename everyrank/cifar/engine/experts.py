@@ -55,22 +55,22 @@ class MixtureOfExperts(nn.Module):
         count: int,
         mesh: DeviceMesh | None,
         *,
-        top_k: int,
+        k: int,
         min_capacity: int,
-        noise: str | None,
-        residual: bool,
+        noisy_gate_policy: str | None,
+        use_residual: bool,
     ) -> None:
         super().__init__()
         self.count, self.mesh = count, mesh
-        self.top_k, self.min_capacity, self.noise = top_k, min_capacity, noise
+        self.top_k, self.min_capacity, self.noise = k, min_capacity, noisy_gate_policy
         self._group = None if mesh is None else mesh.get_group("experts")
         self._ranks = 1 if self._group is None else self._group.size()
         held = count // self._ranks
         first = 0 if self._group is None else self._group.rank() * held
         self.gate = nn.Linear(width, count, bias=False)
         self.experts = _Experts(expert, range(first, first + held))
-        self.mlp = expert if residual else None
-        self.coefficient = nn.Linear(width, 2) if residual else None
+        self.mlp = expert if use_residual else None
+        self.coefficient = nn.Linear(width, 2) if use_residual else None
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tokens, width = x.shape
