@@ -31,9 +31,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_error(503)
             return
         self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
+        if fault != "unsized":
+            self.send_header("Content-Length", str(len(body)))
+        if fault == "encoded":
+            self.send_header("Content-Encoding", "gzip")
         self.end_headers()
-        self.wfile.write({None: body, "altered": body[::-1]}.get(fault, body[:1000]))
+        damaged = {"altered": body[::-1], "cut": body[:1000], "stalls": body[:1000]}
+        self.wfile.write(damaged.get(fault, body))
         if fault == "stalls":
             self.rfile.read()  # until the client gives up
 
@@ -96,7 +100,7 @@ def test_ranks_in_separate_processes_make_one_request(serve):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("503", "503"), ("stalls", "timed out"), ("cut", "ended after 1,000"), ("altered", "MD5")],
+    [("503", "503"), ("stalls", "timed out"), ("cut", "1000 bytes read"), ("altered", "MD5")],
 )
 def test_a_fault_is_explained_and_retried(serve, capsys, fault, reason):
     serve(fault)
@@ -116,7 +120,7 @@ def test_the_real_second_source_is_on_another_host():
     assert len({source[0].url.split("/")[2] for source in SOURCES[:2]}) == 2
     for file in (file for source in SOURCES for file in source):
         assert file.url.startswith("https://")
-        assert len(bytes.fromhex(file.checksum)) == file.new_hash().digest_size
+        assert len(bytes.fromhex(file.checksum)) == hashlib.new(file.algorithm).digest_size
 
 
 def test_tables_are_verified_and_lessons_find_them(serve, capsys):
@@ -130,7 +134,7 @@ def test_tables_are_verified_and_lessons_find_them(serve, capsys):
 
 def test_half_a_source_is_not_used_but_is_not_fetched_twice(serve):
     server = serve(*["503"] * 3, None, *["503"] * 6, tables=True)
-    with pytest.raises(DataError, match=r"test\.parquet: HTTP Error 503"):
+    with pytest.raises(DataError, match=r"test\.parquet: 503 Server Error"):
         download()
     assert _download.downloaded() is None
     forms.assert_is_the_tiny_set(load_cifar10(download()))
@@ -154,11 +158,46 @@ def test_a_slow_source_is_put_off_and_then_waited_for(serve, monkeypatch, capsys
     assert "more minutes" in capsys.readouterr().err
 
 
-def test_an_oversized_download_is_refused(serve, monkeypatch):
-    serve()
+@pytest.mark.parametrize("fault", [None, "unsized"])
+def test_an_oversized_download_is_refused(serve, monkeypatch, fault):
+    serve(*[fault] * 6)
     monkeypatch.setattr(_download, "_MAX_BYTES", 1000)
     with pytest.raises(DataError, match="far larger than CIFAR-10"):
         download()
+
+
+@pytest.mark.parametrize("quirk", [None, "unsized", "encoded"])
+def test_a_download_is_stored_as_sent_and_shows_only_its_bar(serve, capfd, quirk):
+    server = serve(quirk)
+    assert download().read_bytes() == server.archive and server.requests == [FIRST]
+    said = capfd.readouterr()
+    lines = filter(None, said.err.splitlines())
+    assert not said.out and {line.partition(":")[0] for line in lines} == {"first.tar.gz"}
+
+
+def test_whoever_shares_the_cache_can_read_a_download(serve, cache):
+    serve()
+    path = download()
+    (cache / "ordinary").touch()
+    assert path.stat().st_mode == (cache / "ordinary").stat().st_mode
+
+
+def test_a_proxy_is_used(serve, monkeypatch):
+    proxy, origin = serve(), serve()
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_port}")
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    download()
+    assert proxy.requests == [f"http://127.0.0.1:{origin.server_port}{FIRST}"]
+    assert origin.requests == []
+
+
+def test_lessons_do_not_wait_for_pooch_to_be_imported():
+    program = (
+        "import sys; from everyrank.cifar import lesson_data; lesson_data(); "
+        "assert 'pooch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_what_a_killed_download_left_is_removed(serve, cache):

@@ -1,12 +1,10 @@
 """Fetch CIFAR-10 into the cache."""
 
-import hashlib
-import http.client
+import ssl
 import sys
 import time
-import urllib.request
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -27,9 +25,6 @@ class File(NamedTuple):
     def path(self) -> Path:
         name = self.url.rpartition("/")[2]
         return cache_dir() / "parquet" / name if name.endswith(".parquet") else cache_dir() / name
-
-    def new_hash(self) -> Any:
-        return hashlib.new(self.algorithm, usedforsecurity=False)
 
 
 Source = tuple[File, ...]  # one archive, or the tables of both splits
@@ -121,11 +116,10 @@ def _download() -> Path:
 
 
 def _set_aside_if_damaged(file: File) -> None:
-    if file.path.is_file():
-        with file.path.open("rb") as stored:
-            checksum = hashlib.file_digest(stored, file.new_hash).hexdigest()
-        if checksum != file.checksum:
-            file.path.replace(file.path.with_name(file.path.name + ".damaged"))
+    import pooch  # Not at the top: lessons import this module, and never download.
+
+    if file.path.is_file() and pooch.file_hash(str(file.path), file.algorithm) != file.checksum:
+        file.path.replace(file.path.with_name(file.path.name + ".damaged"))
 
 
 def _retry(file: File, patient: bool, failures: dict[str, str]) -> bool:
@@ -134,37 +128,57 @@ def _retry(file: File, patient: bool, failures: dict[str, str]) -> bool:
         try:
             _fetch(file, patient)
             return True
-        except (OSError, http.client.HTTPException, DataError) as error:
+        except (OSError, ValueError) as error:  # requests raises both kinds
             failures[file.url] = reason = str(error)
             print(f"{file.url}, try {attempt} of {len(_PAUSES)}: {reason}", file=sys.stderr)
     return False
 
 
 def _fetch(file: File, patient: bool) -> None:
-    digest, received = file.new_hash(), 0
-    with urllib.request.urlopen(file.url, timeout=_STALL_SECONDS) as response:
-        size, start = response.length, time.monotonic()
-        file.path.parent.mkdir(exist_ok=True)
-        bar = tqdm(total=size, desc=file.path.name, unit="B", unit_scale=True)
-        with bar, atomic_write(file.path) as stored:
-            while chunk := response.read1(1 << 16):
-                received += len(chunk)
-                if max(received, size or 0) > _MAX_BYTES:
-                    raise DataError("the file on the server is far larger than CIFAR-10")
-                stored.write(chunk)
-                digest.update(chunk)
-                bar.update(len(chunk))
-                elapsed = time.monotonic() - start
-                left = elapsed * ((size or _MAX_BYTES) - received) / received
-                if not patient and elapsed > _TRIAL_SECONDS and left > _SLOW_SECONDS:
-                    raise _TooSlow(
-                        f"{file.url} would take {left / 60:.0f} more minutes: "
-                        "trying any other source first"
-                    )
-            if size and received < size:
-                raise DataError(f"the transfer ended after {received:,} of {size:,} bytes")
-            if digest.hexdigest() != file.checksum:
-                raise DataError(
-                    f"its {file.algorithm.upper()} checksum is {digest.hexdigest()}, "
-                    f"not {file.checksum}"
-                )
+    import pooch
+
+    # Left to itself, requests would ignore SSL_CERT_FILE and the system's certificates.
+    trusted = ssl.get_default_verify_paths()
+    file.path.parent.mkdir(exist_ok=True)
+    # Not pooch.retrieve, whose file only its owner can read: people share caches.
+    with atomic_write(file.path) as stored, _Progress(file, stored, patient) as progress:
+        pooch.HTTPDownloader(
+            progress,
+            chunk_size=1 << 13,
+            timeout=_STALL_SECONDS,
+            headers={"Accept-Encoding": "identity"},
+            hooks={"response": _keep_packed},
+            verify=trusted.cafile or trusted.capath or True,
+        )(file.url, stored, None)
+        if (found := pooch.file_hash(stored.name, file.algorithm)) != file.checksum:
+            name = file.algorithm.upper()
+            raise DataError(f"its {name} checksum is {found}, not {file.checksum}")
+
+
+def _keep_packed(response: Any, **options: Any) -> None:
+    """Some servers call a .tar.gz gzip-encoded. requests would unpack it, and fail its checksum."""
+    response.raw.headers.discard("Content-Encoding")
+
+
+class _Progress(tqdm):
+    """A bar for pooch, which also ends a transfer that is too large or too slow."""
+
+    def __init__(self, file: File, stored: BinaryIO, patient: bool) -> None:
+        super().__init__(desc=file.path.name, unit="B", unit_scale=True)
+        self.url, self.stored, self.patient = file.url, stored, patient
+        self.began = time.monotonic()
+
+    def __bool__(self) -> bool:
+        return True  # pooch asks, and a bar of unknown length would say no
+
+    def update(self, n: float | None = None) -> None:
+        received = self.stored.tell()  # pooch passes the size that it asked for
+        if max(received, self.total) > _MAX_BYTES:
+            raise DataError("the file on the server is far larger than CIFAR-10")
+        super().update(received - self.n)
+        elapsed = time.monotonic() - self.began
+        left = elapsed * ((self.total or _MAX_BYTES) - received) / max(received, 1)
+        if not self.patient and elapsed > _TRIAL_SECONDS and left > _SLOW_SECONDS:
+            raise _TooSlow(
+                f"{self.url} would take {left / 60:.0f} more minutes: trying any other source first"
+            )
