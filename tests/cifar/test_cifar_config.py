@@ -220,3 +220,6 @@ def test_the_rate_of_each_update(kind, params, expected):
         optimizer.step()
         scheduler.step()
     assert rates == pytest.approx(expected)
+    for updates, rate in enumerate(expected):
+        scheduler.seek(updates)
+        assert [optimizer.param_groups[0]["lr"]] == scheduler.get_last_lr() == [pytest.approx(rate)]

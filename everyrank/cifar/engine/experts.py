@@ -31,7 +31,7 @@ def expert_layers(model: nn.Module) -> list[Any]:
     return [
         layer
         for layer in model.modules()
-        if isinstance(layer, MixtureOfExperts) or "deepspeed_moe" in layer._modules
+        if isinstance(layer, MixtureOfExperts) or hasattr(layer, "deepspeed_moe")
     ]
 
 

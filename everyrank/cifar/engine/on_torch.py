@@ -14,6 +14,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from everyrank._torch.training import (
+    divide_all,
+    hide_from_ddp,
+    local_optimizer,
+    multiply_all,
+    step_unless,
+)
+
 from .base import Engine, Moments, Schedule, Weights, make_contiguous, place_state
 from .config import Config, ConfigError
 from .experts import MixtureOfExperts, expert_layers, expert_mesh
@@ -127,7 +135,7 @@ class TorchEngine(Engine):
             if overflow is None:
                 optimizer.step()
             else:
-                _step_unless(overflow, optimizer)
+                step_unless(overflow, optimizer)
         for parameters in self._updated:
             for parameter in parameters:
                 parameter.grad = None
@@ -154,7 +162,7 @@ class TorchEngine(Engine):
         experts = rest[0] if rest else []
         if self._expert_ranks > 1:
             # An expert has summed the gradients of every rank that sent it tokens.
-            torch._foreach_div_(experts, self._expert_ranks)
+            divide_all(experts, self._expert_ranks)
         limit = self.gradient_clipping()
         if not (limit or self._scale) or not (dense or experts):
             return None
@@ -166,7 +174,7 @@ class TorchEngine(Engine):
             if limit:
                 factor = factor * (limit / (norm * factor + 1e-6)).clamp_(max=1.0)
             self._scale.update(overflow)
-        torch._foreach_mul_(dense + experts, factor)
+        multiply_all(dense + experts, factor)
         return overflow
 
     def _norm(self, dense: list[torch.Tensor], experts: list[torch.Tensor]) -> torch.Tensor:
@@ -190,7 +198,7 @@ class TorchEngine(Engine):
         moments = {
             name: {key: _whole(value) for key, value in optimizer.state[parameter].items()}
             for name, parameter in self._named.items()
-            for optimizer in map(_inner, self._optimizers)
+            for optimizer in map(local_optimizer, self._optimizers)
             if optimizer.state.get(parameter)
         }
         return weights, moments
@@ -201,7 +209,7 @@ class TorchEngine(Engine):
         for name, tensor in self.module.state_dict().items():
             tensor.copy_(_like(weights[name], tensor))
         names = {parameter: name for name, parameter in self._named.items()}
-        for optimizer in map(_inner, self._optimizers):
+        for optimizer in map(local_optimizer, self._optimizers):
             optimizer.state.clear()
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
@@ -226,22 +234,6 @@ def _groups(parameters: list[Any]) -> list[dict[str, Any]]:
     return [
         g | {"params": [g["params"]]} if torch.is_tensor(g["params"]) else g for g in parameters
     ]
-
-
-def _inner(optimizer: Optimizer) -> Optimizer:
-    """The optimizer that holds this rank's state."""
-    return getattr(optimizer, "optim", optimizer)
-
-
-def _step_unless(overflow: torch.Tensor, optimizer: Optimizer) -> None:
-    inner: Any = _inner(optimizer)
-    if isinstance(inner, torch.optim.Adam) and inner.defaults["fused"]:
-        # As with GradScaler, the fused kernel reads the flag on the device.
-        vars(inner)["found_inf"] = overflow.float()
-        optimizer.step()
-        del vars(inner)["found_inf"]
-    elif not overflow:
-        optimizer.step()
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -274,9 +266,7 @@ class Replicated:
         self._experts = [p for expert in experts for p in expert.parameters()]
         if self._experts:
             mine = set(self._experts)
-            names = [name for name, p in module.named_parameters() if p in mine]
-            # DDP has no public way to leave parameters alone.
-            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
+            hide_from_ddp(module, [name for name, p in module.named_parameters() if p in mine])
         # As in DeepSpeed, each rank keeps its own buffers, which saves a broadcast in every step.
         self.ddp = DistributedDataParallel(
             module, gradient_as_bucket_view=True, forward_sync_buffers=False

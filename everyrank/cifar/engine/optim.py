@@ -62,12 +62,14 @@ class Warmup(LRScheduler):
         peaks = [base if self.high is None else self.high for base in self.base_lrs]
         return [self.low + (peak - self.low) * fraction for peak in peaks]
 
+    def get_last_lr(self) -> list[float | torch.Tensor]:
+        return self.get_lr()  # which, unlike the base class's record, follows a seek
+
     def seek(self, updates: int) -> None:
         """Set the rates that follow so many updates."""
-        self.last_epoch, self._last_lr = updates, []
+        self.last_epoch = updates
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
-            self._last_lr.append(rate)
 
     def _fraction(self, tick: int) -> float:
         if tick < self.length:
