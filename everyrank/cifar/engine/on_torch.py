@@ -1,22 +1,31 @@
 """The engine that stands on PyTorch's DDP, ZeroRedundancyOptimizer and FSDP2."""
 
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from everyrank.cifar._config import Config, ConfigError
-from everyrank.cifar._experts import MixtureOfExperts, expert_layers, expert_mesh
-from everyrank.cifar._optim import build_scheduler, optimizer_class
+from everyrank._torch.training import (
+    divide_all,
+    hide_from_ddp,
+    local_optimizer,
+    multiply_all,
+    step_unless,
+)
 
 from .base import Engine, Moments, Schedule, Weights, make_contiguous, place_state
-from .loss_scale import LateFlag, LossScale
-from .stages import Replicated, Sharded
+from .config import Config, ConfigError
+from .experts import MixtureOfExperts, expert_layers, expert_mesh
+from .optim import LateFlag, LossScale, build_scheduler, optimizer_class
 
 
 class TorchEngine(Engine):
@@ -126,7 +135,7 @@ class TorchEngine(Engine):
             if overflow is None:
                 optimizer.step()
             else:
-                _step_unless(overflow, optimizer)
+                step_unless(overflow, optimizer)
         for parameters in self._updated:
             for parameter in parameters:
                 parameter.grad = None
@@ -153,7 +162,7 @@ class TorchEngine(Engine):
         experts = rest[0] if rest else []
         if self._expert_ranks > 1:
             # An expert has summed the gradients of every rank that sent it tokens.
-            torch._foreach_div_(experts, self._expert_ranks)
+            divide_all(experts, self._expert_ranks)
         limit = self.gradient_clipping()
         if not (limit or self._scale) or not (dense or experts):
             return None
@@ -165,7 +174,7 @@ class TorchEngine(Engine):
             if limit:
                 factor = factor * (limit / (norm * factor + 1e-6)).clamp_(max=1.0)
             self._scale.update(overflow)
-        torch._foreach_mul_(dense + experts, factor)
+        multiply_all(dense + experts, factor)
         return overflow
 
     def _norm(self, dense: list[torch.Tensor], experts: list[torch.Tensor]) -> torch.Tensor:
@@ -189,7 +198,7 @@ class TorchEngine(Engine):
         moments = {
             name: {key: _whole(value) for key, value in optimizer.state[parameter].items()}
             for name, parameter in self._named.items()
-            for optimizer in map(_inner, self._optimizers)
+            for optimizer in map(local_optimizer, self._optimizers)
             if optimizer.state.get(parameter)
         }
         return weights, moments
@@ -200,7 +209,7 @@ class TorchEngine(Engine):
         for name, tensor in self.module.state_dict().items():
             tensor.copy_(_like(weights[name], tensor))
         names = {parameter: name for name, parameter in self._named.items()}
-        for optimizer in map(_inner, self._optimizers):
+        for optimizer in map(local_optimizer, self._optimizers):
             optimizer.state.clear()
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
@@ -227,22 +236,6 @@ def _groups(parameters: list[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _inner(optimizer: Optimizer) -> Optimizer:
-    """The optimizer that holds this rank's state."""
-    return getattr(optimizer, "optim", optimizer)
-
-
-def _step_unless(overflow: torch.Tensor, optimizer: Optimizer) -> None:
-    inner: Any = _inner(optimizer)
-    if isinstance(inner, torch.optim.Adam) and inner.defaults["fused"]:
-        # As with GradScaler, the fused kernel reads the flag on the device.
-        vars(inner)["found_inf"] = overflow.float()
-        optimizer.step()
-        del vars(inner)["found_inf"]
-    elif not overflow:
-        optimizer.step()
-
-
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -257,3 +250,104 @@ def _like(whole: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
         copy = whole.to(model.device, copy=True)
         return distribute_tensor(copy, model.device_mesh, model.placements, src_data_rank=None)
     return torch.empty_like(model, dtype=whole.dtype).copy_(whole)
+
+
+class Replicated:
+    """Stages 0 and 1: every rank has all parameters, and DDP averages their gradients.
+
+    ``experts`` are the modules that differ between ranks; ``copies`` is the mesh of the ranks
+    that hold the same ones as this rank.
+    """
+
+    def __init__(
+        self, module: nn.Module, experts: list[nn.Module], copies: DeviceMesh | None
+    ) -> None:
+        self._module, self._copies = module, copies
+        self._experts = [p for expert in experts for p in expert.parameters()]
+        if self._experts:
+            mine = set(self._experts)
+            hide_from_ddp(module, [name for name, p in module.named_parameters() if p in mine])
+        # As in DeepSpeed, each rank keeps its own buffers, which saves a broadcast in every step.
+        self.ddp = DistributedDataParallel(
+            module, gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # Without gradients DDP may still communicate, and ranks could not differ.
+        return (self.ddp if torch.is_grad_enabled() else self._module)(*args, **kwargs)
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        return self.ddp.no_sync()
+
+    def finish_gradients(self) -> None:
+        if self._copies is None or self._copies.size() == 1:
+            return
+        gradients = [p.grad for p in self._experts if p.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) / self._copies.size()
+        dist.all_reduce(flat, group=self._copies.get_group())
+        parts = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view_as(gradient))
+
+    def release(self) -> None:
+        """Nothing is ever gathered, so nothing is to be dropped."""
+
+
+class Sharded:
+    """Stages 2 and 3: FSDP2 leaves each rank a slice of every gradient and parameter.
+
+    Stage 2 gathers the parameters once for an optimizer step and keeps them until it is over.
+    Stage 3 gathers a layer's parameters for each use.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        experts: list[nn.Module],
+        copies: DeviceMesh | None,
+        device: torch.device,
+        stage: int,
+    ) -> None:
+        make_contiguous(module)
+        # Unlike DDP, FSDP2 does not start all ranks from the same weights.
+        own = {p for expert in experts for p in expert.parameters()}
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor not in own:
+                dist.broadcast(tensor.detach(), src=0)
+        everyone = init_device_mesh(device.type, (dist.get_world_size(),))
+        units = [(expert, copies) for expert in experts]
+        units += [(layer, everyone) for layer in (*_untied_layers(module), module)]
+        for unit, mesh in units:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=stage == 3)
+        self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+        for sharded in self._units:
+            sharded.set_reshard_after_backward(stage == 3, recurse=False)
+        self.forward = module.__call__
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        # Holding back the reduction would keep whole gradients, which these stages must not.
+        return nullcontext()
+
+    def finish_gradients(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Drop gathered parameters, which the coming change to the slices would leave stale."""
+        for unit in self._units:
+            unit.reshard()
+
+
+def _untied_layers(module: nn.Module) -> list[nn.Module]:
+    """The layers to gather one at a time. A weight that two of them share stays with the root."""
+    layers = list(_layers(module))
+    uses = Counter(p for layer in layers for p in layer.parameters())
+    uses.update(module.parameters(recurse=False))
+    return [layer for layer in layers if {uses[p] for p in layer.parameters()} == {1}]
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            yield from _layers(child)
+        elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
+            yield child
