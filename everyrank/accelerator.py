@@ -82,7 +82,9 @@ def current_device() -> torch.device:
         backend = found and collective_backend(found.type)
         in_use = backend and f":{backend}" in dist.get_backend_config()
         kind = found.type if found and in_use else "cpu"
-    return torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
+    if kind == "cpu":
+        return torch.device("cpu")
+    return torch.device(kind, torch.accelerator.current_device_index())
 
 
 # Step 1: who this process is.

@@ -6,7 +6,8 @@
 The names below are the parts of that trainer which lessons use. All else in it is private.
 """
 
-from everyrank import _devices  # noqa: F401 (refuses an old PyTorch before anything trips on it)
+# Asking for this name refuses an old PyTorch, before anything trips on it.
+from everyrank import init_distributed  # noqa: F401
 
 from .data import lesson_data, load_cifar10
 from .data.dataset import DataError, Dataset, Split, normalize

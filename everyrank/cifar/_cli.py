@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 import torch
 
 from everyrank import RankError, launch
-from everyrank._cluster import Place, find_place
-from everyrank._devices import choose_device
+from everyrank._errors import NoRoomError
 from everyrank._launch.client import uses_fork
 from everyrank._launch.limits import check_room
+from everyrank.accelerator import ALONE, Place, decide, find_place
 
 from ._checkpoint import FILE_NAME, Checkpoint, claim, open_checkpoint
 from ._flags import UsageError, build_parser, idle_flags, plan
@@ -47,6 +47,9 @@ def main(argv: Sequence[str] | None = None, prog: str = "everyrank cifar") -> in
         cause = error.__cause__
         print(f"error: {cause if isinstance(cause, _EXPLAINED) else error}", file=sys.stderr)
         return 1
+    except NoRoomError as error:
+        print(f"error: --nproc={error.world_size} {error.problem}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         hint = ": the same command resumes from the last save" if args.checkpoint_dir else ""
         print(f"interrupted{hint}", file=sys.stderr)
@@ -61,7 +64,7 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
     if place and place.rank > 0:
         # All ranks run rank 0's call, so its job, data and checkpoint reach them with no disk.
-        roll_call(world_size)
+        roll_call(place)
         launch(train, None, None, None, world_size=world_size)
         return
 
@@ -70,15 +73,12 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> None:
     except _EXPLAINED as error:
         if place:
             with suppress(UsageError):  # the same error, as worded for the other ranks
-                roll_call(world_size, refusal=str(error))
+                roll_call(place, refusal=str(error))
         raise
     if place:
-        roll_call(world_size, checkpoint=checkpoint.path if checkpoint else None)
+        roll_call(place, checkpoint=checkpoint.path if checkpoint else None)
     _announce(args, job, data, world_size, checkpoint)
-    try:
-        outcome = launch(train, job, data, checkpoint, world_size=world_size)[0]
-    except ValueError as error:  # no memory for each rank's copy of the data
-        raise _in_flags(error) from None
+    outcome = launch(train, job, data, checkpoint, world_size=world_size)[0]
     _deliver(args, job, data, outcome, world_size)
 
 
@@ -109,19 +109,14 @@ def _ranks(asked: int | None) -> tuple[Place | None, int, str]:
                     f"--nproc is {asked}, but the launcher started {place.world_size} ranks: "
                     "leave --nproc out"
                 )
-            device = choose_device(None, place.world_size, place.local_size).type
-            return place, place.world_size, device
+            return place, place.world_size, decide(place).device.type
         if asked is None:
-            on_cpu = choose_device(None, 1, 1).type == "cpu"
-            asked = 1 if on_cpu else torch.accelerator.device_count()
-        check_room(asked, uses_fork())
-        return None, asked, choose_device(None, asked, asked).type
+            asked = 1 if decide(ALONE).device.type == "cpu" else torch.accelerator.device_count()
+        device, fork = decide(Place(0, asked, 0, asked)).device.type, uses_fork()
     except (ValueError, RuntimeError) as error:
-        raise _in_flags(error) from None
-
-
-def _in_flags(error: Exception) -> UsageError:
-    return UsageError(str(error).replace("world_size", "--nproc"))
+        raise UsageError(str(error)) from None
+    check_room(asked, fork)
+    return None, asked, device
 
 
 def _load(args: argparse.Namespace) -> Dataset:

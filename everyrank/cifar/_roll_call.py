@@ -6,30 +6,42 @@ A rank that just left would keep those on other machines waiting until their tim
 import os
 import socket
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
-from everyrank import launch
+from everyrank._watch.channel import StoreChannel, wait_until
+from everyrank.accelerator import Place, fresh_store
 
 from ._flags import UsageError
 
+_LEAVING_SECONDS = 3.0
 
-def roll_call(world_size: int, refusal: str | None = None, checkpoint: Path | None = None) -> None:
+
+def roll_call(place: Place, refusal: str | None = None, checkpoint: Path | None = None) -> None:
     """Raise on every rank if the job must not start. Only rank 0's arguments count."""
-    if problem := launch(_find_problem, refusal, checkpoint, world_size=world_size)[0]:
+    channel, ranks = StoreChannel(fresh_store(place)), range(place.world_size)
+
+    def hear(*keys: str) -> None:
+        patience = dist.constants.default_pg_timeout.total_seconds()
+        if not wait_until(lambda: channel.has(*keys), patience):
+            raise UsageError(f"a rank did not answer in {patience:.0f} s: read the others' output")
+
+    if place.rank == 0:
+        channel.post("checkpoint", checkpoint and str(checkpoint))
+    hear("checkpoint")
+    path, host = channel.read("checkpoint", str), socket.gethostname()
+    channel.post(f"{place.rank}.holder", host if path and os.path.exists(path) else None)
+    if place.rank == 0:
+        hear(*(f"{rank}.holder" for rank in ranks))
+        holders = channel.gather("holder", ranks, str)
+        problem = refusal and f"rank 0, on {host}: {refusal}"
+        if holders and 0 not in holders:
+            problem = (
+                f"{path} is on {holders[min(holders)]}, but not on {host}, where rank 0 is: copy "
+                "it there, or name another --checkpoint-dir to start afresh"
+            )
+        channel.post("problem", problem)
+    hear("problem")
+    if problem := channel.read("problem", str):
+        channel.leave(place.rank, ranks, _LEAVING_SECONDS)
         raise UsageError(problem)
-
-
-def _find_problem(refusal: str | None, checkpoint: Path | None) -> str | None:
-    ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, (socket.gethostname(), checkpoint and os.path.exists(checkpoint)))
-    leader, found = ranks[0]
-    if refusal is not None:
-        return f"rank 0, on {leader}: {refusal}"
-    if not found and (holders := [host for host, holds in ranks if holds]):
-        return (
-            f"{checkpoint} is on {holders[0]}, but not on {leader}, where rank 0 is: copy it "
-            "there, or name another --checkpoint-dir to start afresh"
-        )
-    return None
