@@ -2,11 +2,47 @@ PYTHON ?= python3
 PORT ?= 8000
 # How many test files run at once. Each starts ranks of its own.
 JOBS ?= 2
+# Which build of PyTorch to install. .venv remembers it.
+LAST_TORCH := $(or $(shell cat .venv/torch-build 2>/dev/null),default)
+TORCH ?= $(LAST_TORCH)
+TORCH_MIRROR ?= https://download.pytorch.org/whl
+
+# Each build's index there. ROCm's changes with the version of torch in requirements.txt.
+INDEX.cpu := cpu
+INDEX.rocm := rocm7.14
+INDEX.xpu := xpu
+INDEX.cu126 := cu126
+ifeq ($(INDEX.$(TORCH))$(filter x/default/x,x/$(TORCH)/x),)
+$(error TORCH='$(TORCH)' is no build of PyTorch. Choose from: cpu, rocm, xpu, cu126, or default \
+  for the one on PyPI, which on Linux is for CUDA)
+endif
+
+# What a target needs beside everyrank and its dependencies. Depending on $(HAVE)/name installs
+# NEEDS.name, at the versions in requirements.txt.
+NEEDS.lesson-cifar_training := pyarrow
+NEEDS.lesson-fast_cifar := pyarrow
+NEEDS.lesson-hangs := py-spy
+NEEDS.lesson-real_deepspeed := deepspeed pyarrow
+LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
+NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
+NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx-gallery
+NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx sphinx-copybutton sphinx-design
+# After the checkers come the packages whose types mypy reads.
+NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client nbclient nbformat sphinx transformers
+NEEDS.test := $(NEEDS.docs) hypothesis nbval pytest-xdist transformers
+# pytest loads conftest.py, which imports nbformat.
+NEEDS.test-cluster := nbformat
+NEEDS.test-package := hatchling nbformat
+NEEDS.test-site := nbformat playwright
+NEEDS.bench := accelerate deepspeed pyarrow torchvision transformers
 
 BIN := .venv/bin
-READY := .venv/installed.txt
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+# A file here for each thing installed. Another build, pin or need makes it another folder.
+HAVE := .venv/installed/$(TORCH)-$(firstword $(shell cat Makefile requirements.txt pyproject.toml | cksum))
 # Stored outputs come from generated images, whatever data this machine has.
 GENERATED := EVERYRANK_CIFAR10=generated
+REAL_DATA := tests/lessons/test_lessons_on_real_data.py
 SOURCE := $(wildcard everyrank tutorials examples tools benchmarks docs/conf.py conftest.py)
 BENCHMARKS := $(filter-out _%,$(sort $(basename $(notdir $(wildcard benchmarks/*.py)))))
 
@@ -15,40 +51,43 @@ BENCHMARKS := $(filter-out _%,$(sort $(basename $(notdir $(wildcard benchmarks/*
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
+	@echo 'Each installs what it needs into .venv. TORCH=cpu, rocm or xpu picks that build of PyTorch.'
 
-run: $(READY) ## Run a lesson as a script (LESSON=name, default ddp_basics)
+run: $(HAVE)/$(if $(NEEDS.lesson-$(LESSON)),lesson-$(LESSON),everyrank) ## Run a lesson as a script (LESSON=name, default ddp_basics)
 	@EVERYRANK_FIGURES="$${EVERYRANK_FIGURES:-build/figures/$(or $(LESSON),ddp_basics)}" \
 	$(BIN)/python -m everyrank run "$(or $(LESSON),ddp_basics)"
 
-lab: $(READY) ## Open the notebooks in JupyterLab
+lab: $(HAVE)/lab ## Open the notebooks in JupyterLab
 	@# Served from here, because notebooks link to pages in docs/.
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks .
 
-test: lint ## Run lint, types, unit tests and all notebooks
+test: lint $(HAVE)/test ## Run lint, types, unit tests and all notebooks
 	$(BIN)/python -m tools.notebooks --check
 	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval tests notebooks
 
-test-slow: $(READY) ## Run the full-size and long tests, which `make test` leaves out
-	$(GENERATED) $(BIN)/python -m pytest -q -m slow tests
+test-slow: $(HAVE)/test ## Run the full-size and long tests, which `make test` leaves out
+	$(GENERATED) $(BIN)/python -m pytest -q -m slow --ignore $(REAL_DATA) tests
+	$(BIN)/python -m pytest -q -rs -m slow $(REAL_DATA)
 
-test-cluster: $(READY) ## Run jobs across network namespaces, Slurm and mpirun (needs root)
+test-cluster: $(HAVE)/test-cluster ## Run jobs across network namespaces, Slurm and mpirun (needs root)
 	$(GENERATED) $(BIN)/python -m pytest -q -rs -m cluster tests/cluster
 
-test-package: $(READY) ## Install from a wheel and from a git URL, and run each command
+test-package: $(HAVE)/test-package ## Install from a wheel and from a git URL, and run each command
 	$(BIN)/python -m pytest -q -m package tests/test_package.py
 
-test-site: docs ## Build the site, and open every page in Chromium
+test-site: docs $(HAVE)/test-site ## Build the site, and open every page in Chromium
 	$(BIN)/python -m pytest -q -rs -m site tests/site
 
-lint: $(READY) ## Run ruff and mypy only
+lint: $(HAVE)/lint ## Run ruff, mypy and import-linter only
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SOURCE)
+	$(BIN)/lint-imports
 
-notebooks: $(READY) ## Regenerate notebooks/ from tutorials/ (LESSON=name for one)
+notebooks: $(HAVE)/notebooks ## Regenerate notebooks/ from tutorials/ (LESSON=name for one)
 	$(BIN)/python -m tools.notebooks $(LESSON)
 
-docs: $(READY) ## Build the site in docs/_build/html
+docs: $(HAVE)/docs ## Build the site in docs/_build/html
 	@# Read every page afresh: Sphinx would not repeat a warning about an unchanged one.
 	@rm -rf docs/_build/html docs/_build/doctrees
 	$(BIN)/python -m sphinx --fail-on-warning -d docs/_build/doctrees docs docs/_build/html
@@ -56,16 +95,35 @@ docs: $(READY) ## Build the site in docs/_build/html
 serve: docs ## Build the site and serve it on this machine (PORT=8000)
 	$(BIN)/python -m http.server --bind 127.0.0.1 --directory docs/_build/html $(PORT)
 
-bench: $(READY) ## Run the benchmarks (BENCH=name for one)
+bench: $(HAVE)/bench ## Run the benchmarks (BENCH=name for one)
 	$(if $(filter-out $(BENCHMARKS),$(BENCH)),$(error No benchmark is named '$(BENCH)'. Choose from: $(BENCHMARKS)))
 	@for name in $(or $(BENCH),$(BENCHMARKS)); do \
 	  echo "== $$name"; $(BIN)/python "benchmarks/$$name.py" || exit; \
 	done
 
-$(READY): requirements.txt
+$(HAVE)/pins.txt:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || test -x $(BIN)/pip || { \
 	  echo "everyrank needs Python 3.11 or newer, but $(PYTHON) is: $$($(PYTHON) --version 2>&1)"; \
 	  echo "Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -r requirements.txt
-	@cp requirements.txt $@
+	@rm -rf .venv/installed
+ifneq ($(TORCH),$(LAST_TORCH))
+	@# Builds share a version, so pip would keep the old one. Each has its own package of triton.
+	$(PIP) uninstall -qq --yes torch torchvision triton triton-rocm triton-xpu
+endif
+	@echo $(TORCH) >.venv/torch-build
+	@mkdir -p $(@D) && grep '^[A-Za-z].*==' requirements.txt >$@
+
+# PyTorch's indexes have only some versions of other packages, so no other pin applies to them.
+from_torch_index = $(if $(INDEX.$(TORCH)),$(PIP) install \
+  --index-url $(TORCH_MIRROR)/$(INDEX.$(TORCH)) $(shell grep -o '^$(1)==[^ ]*' requirements.txt))
+
+$(HAVE)/everyrank: | $(HAVE)/pins.txt
+	$(call from_torch_index,torch)
+	$(PIP) install --constraint $(HAVE)/pins.txt --editable .
+	@touch $@
+
+$(HAVE)/%: | $(HAVE)/everyrank
+	$(if $(filter torchvision,$(NEEDS.$*)),$(call from_torch_index,torchvision))
+	$(PIP) install --constraint $(HAVE)/pins.txt $(or $(sort $(NEEDS.$*)),$(error NEEDS.$* is not set))
+	@touch $@
