@@ -139,7 +139,7 @@ for step in range(STEPS):
     optimizer.param_groups[0]["lr"] = 3e-3 * math.log(max(step, 1)) / math.log(100)
     F.cross_entropy(plain(images[step]), labels[step]).backward()
     norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), LIMIT)
-    assert norm > LIMIT
+    assert LIMIT < norm < ds_config["gradient_clipping"]
     optimizer.step()
     optimizer.zero_grad()
 
@@ -346,7 +346,7 @@ ax.set_xticks(range(10), data.classes, rotation=45, ha="right")
 ax.set_yticks(range(10), data.classes)
 ax.set(xlabel="predicted class (% of the row; blank below 1%)", ylabel="true class")
 ax.set_title(f"{accuracy:.0%} right overall, but {hardest}\n{source}")
-figures.show(fig, alt=f"{source}: a confusion matrix with a dark diagonal and a few other cells.")
+figures.show(fig, alt=f"{source}: a confusion matrix with a dark diagonal and paler cells off it.")
 
 # %%
 # One accuracy hides which classes are hard. Look for the darkest cells off the diagonal, then find

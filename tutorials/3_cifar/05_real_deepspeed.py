@@ -296,14 +296,14 @@ bottom.set_xticks(range(0, STEPS + 1, 5))
 bottom.set_title("Only a reference shows which run is wrong")
 figures.show(
     fig,
-    alt=f"{source}: all loss curves overlap. Below, the correct runs differ from one process only "
-    "by rounding, and the run with the misspelt key by far more.",
+    alt=f"{source}: all loss curves fall alike. Below, the correct runs differ from one process "
+    "only by rounding, and the run with the misspelt key by far more.",
 )
 
 # %%
-# Nobody would spot this in a loss curve, and it takes only a few updates to spot it against a
-# reference. Ask the engine what it understood, as ``engine.gradient_clipping()`` does, or pass the
-# config through a reader that knows every key:
+# Nobody would suspect that loss curve by itself, yet a few updates expose it against a reference.
+# Ask the engine what it understood, as ``engine.gradient_clipping()`` does, or pass the config
+# through a reader that knows every key:
 
 
 def complaint(config: dict[str, Any]) -> str:

@@ -201,17 +201,22 @@ figures.show(
 #
 # In the *input*, neighbouring pixels are nearly equal, so a patch's brightness drowns its edges.
 # **Whitening** is a fixed first layer that rotates each 2 by 2 patch onto its principal components
-# and scales them all to one variance.
+# and scales them all to one variance. The weakest components, fine patterns of colour, have
+# thousands of times less variance than brightness has, so we find them in float64.
 
 patches = nn.functional.unfold(normalize(sample.images), 2, stride=2).transpose(0, 1).flatten(1)
-variances, directions = torch.linalg.eigh(patches @ patches.T / patches.shape[1])
-whitening = (directions / (variances + 1e-4).sqrt()).T  # (12 features, 12 values in a patch)
+covariance = patches.double() @ patches.double().T / patches.shape[1]
+variances, directions = torch.linalg.eigh(covariance)
+whitening = (directions / variances.sqrt()).T  # (12 features, 12 values in a patch)
 
-whitened = (whitening @ patches).square().mean(dim=1)
-assert variances.max() > 20 * variances.min()
-assert whitened.max() < 2 * whitened.min()
+assert variances.max() > 2000 * variances.min()
+assert_close(whitening @ covariance @ whitening.T, torch.eye(12, dtype=torch.float64))
 
 # %%
+# Recipes often add a small constant to each variance, because grey images would have some of zero.
+# A component that is weaker than the constant then stays weak, and in a JPEG copy of CIFAR-10 the
+# weakest has a variance of only 0.0001.
+#
 # In the *gradient* of a weight matrix, a few singular values dwarf the rest. **Muon** keeps the
 # singular vectors of the momentum and evens out its singular values. Three rounds of a polynomial,
 # with Jordan's coefficients, get close enough without a decomposition. PyTorch has
@@ -280,9 +285,11 @@ ax.legend()
 figures.show(fig, alt=f"{source}: three falling loss curves. Muon with whitening ends below Adam.")
 
 # %%
-# On the generated shapes the gain is all Muon's. Their finest detail is only noise, which whitening
-# amplifies, whereas a photograph's is edges. So measure a borrowed trick on your own data. And this
-# is one seed with untuned rates: enough to show a mechanism, too little to rank optimizers.
+# Muon gives the larger part of the gain. Whitening alone helps on CIFAR-10, but does little for the
+# generated shapes, and with another seed it can hurt. Their finest detail is only noise, which
+# whitening amplifies, whereas a photograph's is edges. So measure a borrowed trick on your own
+# data. And this is one seed with untuned rates: enough to show a mechanism, too little to rank
+# optimizers.
 #
 # The whole recipe
 # ----------------
