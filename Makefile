@@ -25,8 +25,8 @@ NEEDS.lesson-hangs := py-spy
 NEEDS.lesson-real_deepspeed := deepspeed pyarrow
 LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
 NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
-NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx-gallery
-NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx sphinx-copybutton sphinx-design
+NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-gallery
+NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton sphinx-design
 # After the checkers come the packages whose types mypy reads.
 NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client nbclient nbformat sphinx transformers
 NEEDS.test := $(NEEDS.docs) hypothesis nbval pytest-xdist transformers

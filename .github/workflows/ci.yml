@@ -25,13 +25,10 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
-      - name: Install the CPU build of PyTorch
-        run: |
-          git config --global --add safe.directory "$PWD"
-          python -m venv .venv
-          grep '^torch' requirements.txt |
-            xargs .venv/bin/pip install --index-url https://download.pytorch.org/whl/cpu
+      - run: git config --global --add safe.directory "$PWD"
       - run: bash .ci/run
+        env:
+          TORCH: cpu
       - uses: actions/upload-pages-artifact@v4
         with:
           path: docs/_build/html

@@ -1,0 +1,137 @@
+"""What each make target installs, and from where. The real pip reads indexes of empty wheels."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from everyrank._lessons import ROOT, all_lessons
+
+pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+
+PINS = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
+TARGETS = re.findall(r"(?m)^([a-z-]+):.*## ", (ROOT / "Makefile").read_text())
+# The project's wheel is ready made, so that installing it needs no build tools.
+PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+BACKEND = """
+import os, shutil
+def build_editable(folder, *args, **kwargs):
+    return os.path.basename(shutil.copy("everyrank/everyrank-1-py3-none-any.whl", folder))
+"""
+
+
+def wheel(index, name, version, *requires):
+    stem = f"{name.replace('-', '_')}-{version}"
+    (index / name).mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(index / name / f"{stem}-py3-none-any.whl", "w") as archive:
+        needs = "".join(f"Requires-Dist: {other}\n" for other in requires)
+        about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+        archive.writestr(f"{stem}.dist-info/METADATA", about)
+        archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{stem}.dist-info/RECORD", "")
+    links = (f'<a href="{file.name}"></a>' for file in (index / name).glob("*.whl"))
+    (index / name / "index.html").write_text("<!DOCTYPE html>" + "".join(links))
+
+
+@pytest.fixture
+def clone(tmp_path):
+    for file in ("Makefile", "requirements.txt"):
+        shutil.copy(ROOT / file, tmp_path)
+    (tmp_path / "pyproject.toml").write_text(PYPROJECT)
+    (tmp_path / "backend.py").write_text(BACKEND)
+    wheel(tmp_path, "everyrank", "1", "torch", "filelock")
+    (tmp_path / "everyrank/__init__.py").touch()
+    (tmp_path / "everyrank/__main__.py").write_text("import sys; print('ran', sys.argv[2])")
+    return tmp_path
+
+
+def make(clone, *words, fails=False):
+    env = {
+        "PATH": os.environ["PATH"],
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_INDEX_URL": (clone / "pypi").as_uri(),
+        "PIP_NO_CACHE_DIR": "1",
+        "PYTHON": sys.executable,
+        "TORCH_MIRROR": (clone / "pytorch").as_uri(),
+    }
+    done = subprocess.run(["make", *words], cwd=clone, env=env, capture_output=True, text=True)
+    assert (done.returncode != 0) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def would_install(clone, *words):
+    return set(" ".join(re.findall(r"pins.txt (\w.*)", make(clone, "-n", *words))).split())
+
+
+def installed(clone):
+    stems = (path.stem for path in clone.glob(".venv/lib/*/site-packages/*.dist-info"))
+    return dict(stem.split("-") for stem in stems if not stem.startswith(("pip-", "setuptools-")))
+
+
+def test_a_lesson_gets_only_what_it_uses(clone):
+    assert would_install(clone, "run") == set()
+    for name, lesson in all_lessons().items():
+        signs = {"deepspeed": "import deepspeed", "py-spy": '"py-spy"', "pyarrow": "lesson_data("}
+        used = {package for package, sign in signs.items() if sign in lesson.read()}
+        assert would_install(clone, "run", f"LESSON={name}") == used, name
+
+
+def test_every_need_is_pinned_and_every_pin_is_needed(clone):
+    needs = would_install(clone, *TARGETS)
+    assert needs <= PINS.keys()
+    project = (ROOT / "pyproject.toml").read_text()
+    assert [name for name in PINS if name not in needs and f'"{name}>=' not in project] == []
+
+
+@pytest.mark.parametrize(
+    ("build", "index"), [("cpu", "cpu"), ("xpu", "xpu"), ("rocm", r"rocm[\d.]+")]
+)
+def test_torch_and_torchvision_come_from_the_builds_index(clone, build, index):
+    plan = make(clone, "-n", "bench", f"TORCH={build}")
+    fetched = re.findall(rf"--index-url \S+/pytorch/{index} (\S+)", plan)
+    assert fetched == [f"{name}=={PINS[name]}" for name in ("torch", "torchvision")]
+
+
+@pytest.mark.parametrize("build", ["gpu", "", "cpu xpu", "2.14.1"])
+def test_an_unknown_build_is_refused_with_the_choices(clone, build):
+    output = make(clone, "run", f"TORCH={build}", fails=True)
+    assert f"TORCH='{build}' is no build of PyTorch. Choose from: cpu, rocm, xpu" in output
+    assert not (clone / ".venv").exists()
+
+
+def test_an_environment_follows_the_targets_the_pins_and_the_build(clone):
+    for name, version in PINS.items():
+        wheel(clone / "pypi", name, version)
+        wheel(clone / "pypi", name, "999")
+    # Like PyTorch's own, this index lacks the pinned version of one of torch's dependencies.
+    wheel(clone / "pytorch/cpu", "filelock", "0.1")
+    wheel(clone / "pytorch/cpu", "torch", f"{PINS['torch']}+cpu", "filelock")
+    wheel(clone / "pytorch/cpu", "torchvision", f"{PINS['torchvision']}+cpu", "torch")
+
+    assert make(clone, "run", "TORCH=cpu").endswith("ran ddp_basics\n")
+    base = {"everyrank": "1", "filelock": PINS["filelock"], "torch": f"{PINS['torch']}+cpu"}
+    assert installed(clone) == base
+    assert make(clone, "run") == make(clone, "run", "TORCH=cpu") == "ran ddp_basics\n"
+
+    make(clone, "bench")
+    assert installed(clone)["torchvision"] == f"{PINS['torchvision']}+cpu"
+    assert installed(clone)["deepspeed"] == PINS["deepspeed"]
+    assert make(clone, "run", "bench") == "ran ddp_basics\n"
+
+    pins = clone / "requirements.txt"
+    pins.write_text(re.sub(r"deepspeed==\S+", "deepspeed==999", pins.read_text()))
+    make(clone, "run", "LESSON=real_deepspeed")
+    assert installed(clone)["deepspeed"] == "999"
+    assert installed(clone).items() >= base.items()
+
+    # There is no such index. The next command must not settle for another build.
+    make(clone, "run", "TORCH=xpu", fails=True)
+    assert "pytorch/xpu" in make(clone, "-n", "run")
+
+    make(clone, "run", "TORCH=default")
+    assert installed(clone)["torch"] == PINS["torch"]
+    assert "torchvision" not in installed(clone)
