@@ -285,11 +285,11 @@ ax.legend()
 figures.show(fig, alt=f"{source}: three falling loss curves. Muon with whitening ends below Adam.")
 
 # %%
-# Muon gives the larger part of the gain. Whitening alone helps on CIFAR-10, but does little for the
-# generated shapes, and with another seed it can hurt. Their finest detail is only noise, which
-# whitening amplifies, whereas a photograph's is edges. So measure a borrowed trick on your own
-# data. And this is one seed with untuned rates: enough to show a mechanism, too little to rank
-# optimizers.
+# Muon gives the larger part of the gain. Whitening alone ends a little ahead on CIFAR-10. It does
+# little for the generated shapes, and with another seed it can hurt: their finest detail is only
+# noise, which whitening amplifies, whereas a photograph's is edges. So measure a borrowed trick on
+# your own data. And this is one seed with untuned rates: enough to show a mechanism, too little to
+# rank optimizers.
 #
 # The whole recipe
 # ----------------
