@@ -206,7 +206,9 @@ def plugin():
 def variables():
     """Return the environment variables that the docs name and the package reads."""
     docs = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.rst"))
-    code = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("everyrank/**/*.py"))
+    files = (file.relative_to(ROOT) for file in ROOT.glob("everyrank/**/*.py"))
+    # The doctor checks each variable, whether or not anything still obeys it.
+    code = "".join((ROOT / f).read_text(encoding="utf-8") for f in files if "doctor" not in str(f))
     return {name for name in re.findall(r"EVERYRANK_\w+", docs) if f'"{name}"' in code}
 
 
