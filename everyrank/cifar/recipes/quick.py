@@ -28,9 +28,10 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 class Whiten(nn.Module):
-    """Turns each 2 x 2 patch into uncorrelated features of equal variance, in both signs.
+    """Turns each 2 x 2 patch into uncorrelated features, in both signs.
 
     Neighbouring pixels are nearly equal, so in raw pixels a patch's brightness drowns its edges.
+    All features get the same variance but the faintest, which are mostly noise and stay small.
     """
 
     weight: torch.Tensor
