@@ -38,13 +38,17 @@ def child_environment():
 
 @pytest.fixture(scope="session")
 def python(child_environment):
-    """Run a fresh interpreter once for each dict of extra variables, all at the same time."""
+    """Run a fresh interpreter for each dict of extra variables, all at once. None unsets one."""
 
-    def run(*args, each=({},)):
+    def run(*args, each=({},), timeout=120):
         processes = [
             subprocess.Popen(
                 [sys.executable, *map(str, args)],
-                env=child_environment | variables,
+                env={
+                    name: str(value)
+                    for name, value in (child_environment | variables).items()
+                    if value is not None
+                },
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -52,7 +56,7 @@ def python(child_environment):
             for variables in each
         ]
         try:
-            outputs = [process.communicate(timeout=120) for process in processes]
+            outputs = [process.communicate(timeout=timeout) for process in processes]
         finally:
             for process in processes:
                 if process.poll() is None:
