@@ -19,13 +19,15 @@ import zlib
 from collections.abc import Iterator
 from datetime import timedelta
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 __all__ = ["current_device", "init_distributed"]
 
+# A generous guess at what a rank takes of a shared device before it has a model.
+_BYTES_TO_SHARE = 1 << 30
 # Keyed by group, because a program may destroy ours and make another by hand.
 _devices: weakref.WeakKeyDictionary[object, torch.device] = weakref.WeakKeyDictionary()
 # Where this job's groups meet, one after the other.
@@ -42,15 +44,16 @@ def init_distributed(
 
     Args:
         device: A device type such as ``"cpu"``, which either works or is an error. The default is
-            ``EVERYRANK_DEVICE`` if set, else the accelerator if there is one per rank, else the
-            CPU.
+            ``EVERYRANK_DEVICE`` if set, else the accelerator if there is one per rank (or any, with
+            ``EVERYRANK_SHARE_DEVICES=1``), else the CPU. A process that gets the CPU by default
+            sees no GPU afterwards.
         timeout: How long a collective may wait, in seconds or as a ``timedelta``. The default is
             the backend's.
     """
     limit = as_timedelta(timeout)
     if dist.is_available() and dist.is_initialized():
         kept = current_device()
-        if device is not None and decide(ALONE, device).device.type != kept.type:
+        if device is not None and decide(None, device).device.type != kept.type:
             raise RuntimeError(
                 f"device={str(device)!r} was asked for, but the process group already exists, on "
                 f"{kept}. Ask for it where the group is made, or call "
@@ -64,6 +67,8 @@ def init_distributed(
     store = fresh_store(place, limit)
     if place.world_size > 1:
         os.environ.update(setup.environ)
+    if device is None:  # Who asks for a group on the CPU may have other plans for the GPU.
+        os.environ.update(setup.mask)
     check_same_device(place, setup, store)
     return join_group(place, setup, store, limit)
 
@@ -74,7 +79,7 @@ def current_device() -> torch.device:
     Outside a process group, this is the device that a lone process would get.
     """
     if not (dist.is_available() and dist.is_initialized()):
-        kind = decide(ALONE).device.type
+        kind = decide(None).device.type
     elif dist.group.WORLD in _devices:
         return _devices[dist.group.WORLD]
     else:  # The group was made by hand: follow its backend, and the program's binding.
@@ -178,8 +183,15 @@ def _slurm() -> Place | None:
             "SLURM_STEP_TASKS_PER_NODE. Unset both, and let srun set them."
         )
     local_rank, local_size = _number("SLURM_LOCALID"), per_node[node]
-    if "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""):
-        local_rank, local_size = 0, 1  # Each task sees only its own device, as number 0.
+    one_each = (
+        "SLURM_GPUS_PER_TASK" in os.environ
+        or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+        or os.environ.get("SLURM_NTASKS_PER_GPU") == "1"
+        or _number("SLURM_GPUS_ON_NODE", 0) >= local_size
+    )
+    # Slurm may show a task all of the node's devices, or only its own, numbered from 0.
+    if one_each and 0 < (visible := torch.accelerator.device_count()) < local_size:
+        local_rank, local_size = local_rank % visible, visible
     nodes = os.environ.get("SLURM_STEP_NODELIST", "")  # such as gpu[03-05,09],login1
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
     address = "127.0.0.1" if len(per_node) == 1 else first or None
@@ -199,12 +211,14 @@ class Setup(NamedTuple):
     device: torch.device
     backend: str
     environ: dict[str, str]
+    mask: dict[str, str]
+    """Variables that hide the accelerator from a rank on the CPU. Even Adam would open it."""
     note: str | None = None
-    """Why an accelerator that is present was passed over."""
+    """What to tell the user, if an accelerator was passed over or is shared."""
 
 
-def decide(place: Place, requested: str | torch.device | None = None) -> Setup:
-    """Decide what the rank at ``place`` runs on. This changes nothing, and opens no device."""
+def decide(place: Place | None, requested: str | torch.device | None = None) -> Setup:
+    """Decide what the rank at ``place`` runs on, or with None, a process that has no group."""
     if not dist.is_available():
         raise RuntimeError(
             "This build of PyTorch has no torch.distributed. Install an official build: "
@@ -214,34 +228,82 @@ def decide(place: Place, requested: str | torch.device | None = None) -> Setup:
     if requested is None:
         requested = os.environ.get("EVERYRANK_DEVICE") or None
         origin = f"EVERYRANK_DEVICE={requested}"
+    in_group, place = place is not None, place or ALONE
     wanted = None if requested is None else _device_type(requested, origin, place.local_size)
-    cpu = Setup(torch.device("cpu"), dist.get_default_backend_for_device("cpu"), place.variables())
+
+    # Counting doesn't start the driver, as is_available does. After that, no mask would work.
+    built, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+    kind = built.type if built else "cpu"
+    vendors = [kind.upper(), "HIP"] if torch.version.hip else [kind.upper()]
+    mask = {f"{vendor}_VISIBLE_DEVICES": "-1" for vendor in vendors if count}
+    gloo = dist.get_default_backend_for_device("cpu")
+    cpu = Setup(torch.device("cpu"), gloo, place.variables(), mask)
     if wanted == "cpu":
         return cpu
 
-    built = torch.accelerator.current_accelerator()  # What the build supports may not be there.
-    kind = built.type if built and torch.accelerator.is_available() else None
+    backend, fix = collective_backend(kind), "Ask for 'cpu', or for nothing to use what is here."
     if wanted not in (None, kind):
         why = f"this build of PyTorch ({torch.__version__}) has no {wanted} accelerator"
-        if built and built.type == wanted:
-            why = f"PyTorch finds no {wanted} device on this machine"
-        raise RuntimeError(
-            f"{origin} was asked for, but {why}. "
-            "Ask for 'cpu', or for nothing to use what this machine has."
-        )
-    if kind is None:
-        return cpu
-
-    backend, count = collective_backend(kind), torch.accelerator.device_count()
-    if backend is None and place.world_size > 1:
+    elif count and not backend and in_group and (place.world_size > 1 or not wanted):
         why = f"this build of PyTorch has no backend for collectives on {kind}"
-    elif count < place.local_size:
-        why = f"{place.local_size} ranks need a {kind} device each and this machine has {count}"
+    elif 0 < count < place.local_size and not shares_devices():
+        why = (
+            f"{place.local_size} ranks need a {kind} device each and this machine has {count}. "
+            "To let ranks share a device, set EVERYRANK_SHARE_DEVICES=1"
+        )
+        fix = "Or use fewer ranks, or ask for 'cpu'."
+    elif not torch.accelerator.is_available():
+        if not wanted:
+            return cpu
+        why = f"PyTorch finds no {kind} device on this machine"
+    elif kind == "cuda" and (unfit := _without_kernels(min(count, place.local_size))):
+        why = (
+            f"this build of PyTorch ({torch.__version__}) has no kernels for the {unfit}. Pick "
+            "one for another version of CUDA at https://pytorch.org/get-started/locally/"
+        )
     else:
-        return Setup(torch.device(kind, place.local_rank), backend or cpu.backend, cpu.environ)
+        own = Setup(torch.device(kind, place.local_rank % count), backend or gloo, cpu.environ, {})
+        return own if place.local_size <= count else _shared(own, place, count)
     if wanted:
-        raise RuntimeError(f"{origin} was asked for, but {why}. Use fewer ranks, or ask for 'cpu'.")
+        raise RuntimeError(f"{origin} was asked for, but {why}. {fix}")
     return cpu._replace(note=f"Using the CPU, because {why}.")
+
+
+def shares_devices() -> bool:
+    if (value := os.environ.get("EVERYRANK_SHARE_DEVICES", "")) not in ("", "0", "1"):
+        raise ValueError(f"EVERYRANK_SHARE_DEVICES must be 1 or 0, not {value!r}.")
+    return value == "1"
+
+
+def _shared(setup: Setup, place: Place, count: int) -> Setup:
+    describe = torch.get_device_module(setup.device).get_device_properties
+    memory = min(describe(index).total_memory for index in range(count))
+    if place.local_size > (most := memory // _BYTES_TO_SHARE * count):
+        raise RuntimeError(
+            f"{place.local_size} ranks can't share {count} {setup.device.type} device(s) of "
+            f"{memory / 2**30:.1f} GiB: at 1 GiB each, there is room for {most}. Use fewer ranks, "
+            "or unset EVERYRANK_SHARE_DEVICES to use the CPU."
+        )
+    # NCCL refuses two ranks on one device, unless it takes them for two machines' ranks.
+    environ = setup.environ | {"NCCL_HOSTID": f"everyrank-{place.rank}", "NCCL_IB_DISABLE": "1"}
+    if place.local_size == place.world_size:
+        environ["NCCL_SOCKET_IFNAME"] = "lo"
+    note = "Ranks share a device and talk through sockets. Results hold, but timings mean nothing."
+    return setup._replace(environ=environ, note=note)
+
+
+def _without_kernels(count: int) -> str | None:
+    """Name one of the first NVIDIA GPUs that this build can't compute on, if there is one."""
+    # A binary (sm) runs on later GPUs of its generation, and portable code on all later ones.
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for gpu in map(torch.cuda.get_device_properties, range(count if builds else 0)):
+        if not any(
+            (int(major), int(minor)) <= (gpu.major, gpu.minor)
+            and (form == "compute" or int(major) == gpu.major)
+            for form, major, minor in builds
+        ):
+            return gpu.name
+    return None
 
 
 def collective_backend(device_type: str) -> str | None:
@@ -297,7 +359,11 @@ def join_group(
         timeout=timeout,
         device_id=bound,
     )
-    _devices[dist.group.WORLD] = device
+    # PyTorch makes a bound group's meshes by splitting it, whether or not the backend can.
+    world: Any = dist.group.WORLD
+    if bound and hasattr(world, "get_backend") and not world.get_backend(bound).supports_splitting:
+        world.bound_device_id = None
+    _devices[world] = device
     return device
 
 

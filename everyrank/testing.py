@@ -90,13 +90,13 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
     """
     import torch
 
-    from everyrank.accelerator import ALONE, decide
+    from everyrank.accelerator import decide
 
     prepare_torch()
     device_type = request.param
     if device_type == "accelerator":
         # This raises if EVERYRANK_DEVICE asks for an accelerator that isn't here.
-        device_type = decide(ALONE).device.type
+        device_type = decide(None).device.type
         if device_type == "cpu":
             asked = os.environ.get("EVERYRANK_DEVICE")
             _skip(f"EVERYRANK_DEVICE={asked}" if asked else "this machine has no accelerator")
@@ -108,17 +108,17 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
 def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
     import torch
 
-    from everyrank.accelerator import Place, collective_backend, decide
+    from everyrank.accelerator import Place, collective_backend, decide, shares_devices
 
     prepare_torch()
     ranks, wanted, oldest = (_marker(item, name) for name in _MARKERS)
     size = ranks[0] if ranks else 1
-    device_type = device_type or decide(Place(0, size, 0, size)).device.type
+    device_type = device_type or decide(Place(0, size, 0, size) if ranks else None).device.type
     backend = collective_backend(device_type)
     if device_type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         count = torch.accelerator.device_count() if str(accelerator) == device_type else 0
-        if count < (needed := max(size, wanted or 1)):
+        if count < (needed := max(1 if shares_devices() else size, wanted or 1)):
             _skip(f"needs {needed} {device_type} device(s), and this machine has {count}")
     elif wanted:
         _skip(f"needs {wanted} accelerator device(s), and is on the CPU")

@@ -2,12 +2,12 @@
 
 import torch
 
-from everyrank.accelerator import ALONE, collective_backend, decide
+from everyrank.accelerator import collective_backend, decide
 
 
 def accelerator() -> str | None:
     """Return the type of accelerator that a launch may use, if there is one."""
-    chosen = decide(ALONE).device.type
+    chosen = decide(None).device.type
     return None if chosen == "cpu" else chosen
 
 
@@ -16,7 +16,7 @@ def describe() -> str:
     if (kind := accelerator()) is None:
         used = cpu
     elif (backend := collective_backend(kind)) is None:
-        used = f"device {kind} for one rank; for more, {cpu}"
+        used = f"device {kind} outside a group; in one, {cpu}"
     else:
         count = torch.accelerator.device_count()
         used = f"device {kind}, backend {backend} for up to {count} rank(s); for more, {cpu}"

@@ -8,12 +8,12 @@ from everyrank._doctor import devices, trial
 from everyrank._doctor.job import OF_A_JOB
 from everyrank._doctor.report import Report, gist
 from everyrank._launch.api import launch
-from everyrank.accelerator import ALONE, Place
+from everyrank.accelerator import Place
 
 
 def run(report: Report, timeout: float) -> None:
     report.facts["All-reduce"] = "not tried"
-    own = devices.choose(report, ALONE)
+    own = devices.choose(report, None)
     if own is None:
         return
     size = 2

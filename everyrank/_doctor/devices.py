@@ -82,12 +82,12 @@ def look() -> Seen:
     return Seen(built.type if built else None, usable, installed, driver, error)
 
 
-def choose(report: Report, place: Place) -> Setup | None:
+def choose(report: Report, place: Place | None) -> Setup | None:
     """Return what the rank at ``place`` would run on, or report why it gets nothing."""
     try:
         setup = decide(place)
     except (RuntimeError, ValueError) as error:
-        what = f"{count(place.world_size, 'rank')} can't get a device."
+        what = f"{count(place.world_size if place else 1, 'rank')} can't get a device."
         report.problem(what, str(error), blocks=True)
         return None
     if setup.note:

@@ -147,6 +147,8 @@ def _card(report: Report, address: str | None, setup: Setup | None) -> Card:
         findings = [f._replace(blocks=f.blocks or f.stops_gloo) for f in findings]
     elif setup:
         device_id = devices.try_out(report, setup.device)
+        # To NCCL, a device that ranks share on purpose is another one for each.
+        device_id = device_id and device_id + setup.environ.get("NCCL_HOSTID", "")
     host = machine = socket.gethostname()
     with contextlib.suppress(OSError):
         machine += Path("/proc/sys/kernel/random/boot_id").read_text()

@@ -9,7 +9,8 @@ from everyrank._doctor.report import Report
 from everyrank._launch.client import uses_fork
 
 OWN = tuple(
-    f"EVERYRANK_{name}" for name in ("CACHE", "CIFAR10", "DEVICE", "FIGURES", "START_METHOD")
+    f"EVERYRANK_{name}"
+    for name in ("CACHE", "CIFAR10", "DEVICE", "FIGURES", "SHARE_DEVICES", "START_METHOD")
 )
 
 

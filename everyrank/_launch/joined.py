@@ -55,6 +55,11 @@ def launch_joined(
 
     part = place._replace(world_size=world_size, local_size=min(place.local_size, world_size))
     setup = decide(part, device)
+    environ = setup.environ
+    if accelerator.shares_devices():
+        # NCCL reads its variables once, and a later launch on more ranks may need them.
+        with contextlib.suppress(RuntimeError, ValueError):
+            environ = decide(place, device).environ | environ
     if place.rank == 0 and setup.note:
         say_once(setup.note)
     if place.rank == 0 and world_size < place.world_size:
@@ -69,7 +74,7 @@ def launch_joined(
         result, error = b"", None
         if place.rank < world_size:
             try:
-                with _as_whole_job(setup.environ, work):
+                with _as_whole_job(environ, work):
                     accelerator.check_same_device(part, setup, work)
                     join_group(part, setup, fresh_store(part), timeout)
                     result = _run(sent)

@@ -74,7 +74,7 @@ class _Rank:
         spec: Spec = pickle.loads((self.folder / "spec").read_bytes())
         self.size, (place, setup) = len(spec.ranks), spec.ranks[self.rank]
         _imitate_caller(spec)
-        os.environ.update(setup.environ)
+        os.environ.update(setup.environ | setup.mask)
         accelerator.stores = accelerator.parts_of(dist.FileStore(str(self.folder / "store"), -1))
         accelerator.join_group(place, setup, accelerator.fresh_store(place))
         board = Board(self.folder / "board", self.rank, self.size) if spec.explain else None

@@ -13,7 +13,15 @@ from everyrank import RankError, launch
 from everyrank._errors import NoRoomError
 from everyrank._launch.client import uses_fork
 from everyrank._launch.limits import check_room
-from everyrank.accelerator import ALONE, Place, decide, find_place
+from everyrank.accelerator import (
+    ALONE,
+    Place,
+    Setup,
+    collective_backend,
+    decide,
+    find_place,
+    say_once,
+)
 
 from ._checkpoint import FILE_NAME, Checkpoint, claim, open_checkpoint
 from ._flags import UsageError, build_parser, idle_flags, plan
@@ -58,7 +66,17 @@ def main(argv: Sequence[str] | None = None, prog: str = "everyrank cifar") -> in
 
 
 def _run(args: argparse.Namespace, stack: ExitStack) -> None:
-    place, world_size, device = _ranks(args.nproc)
+    place, world_size, setup = _ranks(args.nproc)
+    device = setup.device.type
+    if device != "cpu" and not collective_backend(device):
+        raise UsageError(
+            f"the trainer needs collectives, which PyTorch lacks on {device}: unset "
+            "EVERYRANK_DEVICE to train on the CPU"
+        )
+    if not place or place.rank == 0:
+        _announce_device(setup, world_size, place)  # before the data, which may take minutes
+    if place:
+        os.environ.update(setup.mask)
     if place and "OMP_NUM_THREADS" not in os.environ:
         # Unlike torchrun, the deepspeed launcher leaves every rank to take all of the cores.
         torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
@@ -100,8 +118,8 @@ def _prepare(
     return job, data, open_checkpoint(folder, job, data) if folder else None
 
 
-def _ranks(asked: int | None) -> tuple[Place | None, int, str]:
-    """This process's place in a launcher's job, the number of ranks, and their type of device."""
+def _ranks(asked: int | None) -> tuple[Place | None, int, Setup]:
+    """This process's place in a launcher's job, the number of ranks, and what one runs on."""
     try:
         if place := find_place():
             if asked not in (None, place.world_size):
@@ -109,14 +127,14 @@ def _ranks(asked: int | None) -> tuple[Place | None, int, str]:
                     f"--nproc is {asked}, but the launcher started {place.world_size} ranks: "
                     "leave --nproc out"
                 )
-            return place, place.world_size, decide(place).device.type
+            return place, place.world_size, decide(place)
         if asked is None:
             asked = 1 if decide(ALONE).device.type == "cpu" else torch.accelerator.device_count()
-        device, fork = decide(Place(0, asked, 0, asked)).device.type, uses_fork()
+        setup, fork = decide(Place(0, asked, 0, asked)), uses_fork()
     except (ValueError, RuntimeError) as error:
         raise UsageError(str(error)) from None
     check_room(asked, fork)
-    return None, asked, device
+    return None, asked, setup
 
 
 def _load(args: argparse.Namespace) -> Dataset:
@@ -125,6 +143,23 @@ def _load(args: argparse.Namespace) -> Dataset:
     if data := find_cifar10(progress=True):
         return data
     raise DataError("no CIFAR-10 to train on: pass --data PATH, or --download to fetch it")
+
+
+def _announce_device(setup: Setup, ranks: int, place: Place | None) -> None:
+    """Nobody should find out after an hour that their GPU was idle."""
+    kind = setup.device.type
+    if setup.note is None:
+        if kind != "cpu":
+            print(f"training on {ranks} x {kind}", flush=True)
+        return
+    where = "THE CPU" if kind == "cpu" else f"A SHARED {kind.upper()} DEVICE"
+    print("=" * 80, f"TRAINING ON {where}", sep="\n", flush=True)
+    say_once(setup.note)
+    count, built = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
+    if built and count < (place.local_size if place else ranks) and collective_backend(built.type):
+        fewer = f"{count} rank(s) on each machine" if place else f"--nproc {count}"
+        print(f"One rank for each {built.type} device should be faster: use {fewer}.")
+    print("=" * 80, flush=True)
 
 
 def _announce(

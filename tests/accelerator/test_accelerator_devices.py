@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def machine(monkeypatch):
     monkeypatch.delenv("EVERYRANK_DEVICE")
     say_once.cache_clear()
 
-    def machine(built, count, backends=("nccl", "xccl")):
+    def machine(built, count, backends=("nccl", "xccl"), chip=(9, 0), kernels="sm_75 sm_90"):
         device = built and torch.device(built)
         answers = {
             "current_accelerator": lambda check_available=False: (
@@ -33,6 +34,9 @@ def machine(monkeypatch):
         }
         for name, function in answers.items():
             monkeypatch.setattr(torch.accelerator, name, function)
+        gpu = SimpleNamespace(name="GPU", major=chip[0], minor=chip[1], total_memory=4 << 30)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: kernels.split())
         monkeypatch.setattr(dist, "is_backend_available", ("gloo", *backends).__contains__)
 
     yield machine
@@ -45,12 +49,62 @@ def test_the_local_rank_picks_the_device_and_that_the_backend(machine, kind, bac
     machine(kind, count=4)
     place = {"RANK": "13", "WORLD_SIZE": "16", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
     setup = decide(Place(13, 16, 1, 4), kind if asked else None)
-    assert setup == Setup(torch.device(kind, 1), backend, place)
+    assert setup == Setup(torch.device(kind, 1), backend, place, {})
 
 
-def test_mps_trains_alone(machine):
+def test_mps_is_for_a_process_with_no_group_or_one_that_asks_for_it(machine):
     machine("mps", count=1)
-    assert decide(ALONE)[:2] == (torch.device("mps", 0), "gloo")
+    assert decide(None).device == decide(ALONE, "mps").device == torch.device("mps", 0)
+    assert decide(ALONE).device == CPU and "no backend for collectives" in decide(ALONE).note
+
+
+@pytest.mark.parametrize(
+    ("chip", "kernels", "runs"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120", False),  # V100
+        ((6, 0), "sm_50 sm_60 sm_70", True),  # P100
+        ((8, 9), "sm_75 sm_86 sm_90a", True),  # RTX 4090
+        ((12, 0), "sm_80 sm_90", False),  # RTX 5090
+        ((12, 0), "sm_80 compute_90", True),
+        ((9, 4), "gfx90a gfx942", True),  # ROCm
+    ],
+)
+def test_a_gpu_is_used_only_if_the_build_has_kernels_for_it(machine, chip, kernels, runs):
+    machine("cuda", count=1, chip=chip, kernels=kernels)
+    assert (decide(ALONE).device.type, decide(None).device.type) == (["cpu", "cuda"][runs],) * 2
+
+
+def test_ranks_that_share_take_turns_at_the_devices_and_pose_as_machines(machine, monkeypatch):
+    machine("cuda", count=2)
+    monkeypatch.setenv("EVERYRANK_SHARE_DEVICES", "1")
+    setups = [decide(Place(rank, 5, rank, 5)) for rank in range(5)]
+    assert [setup.device.index for setup in setups] == [0, 1, 0, 1, 0]
+    assert len({setup.environ["NCCL_HOSTID"] for setup in setups}) == 5
+    assert setups[0].environ["NCCL_SOCKET_IFNAME"] == "lo"
+    assert "NCCL_SOCKET_IFNAME" not in decide(Place(0, 10, 0, 5)).environ
+    assert decide(SECOND_OF_TWO) == (
+        torch.device("cuda", 1),
+        "nccl",
+        SECOND_OF_TWO.variables(),
+        {},
+        None,
+    )
+    assert decide(Place(0, 8, 0, 8)).device.type == "cuda"
+    with pytest.raises(RuntimeError, match=r"9 ranks can't share 2 cuda .* room for 8"):
+        decide(Place(0, 9, 0, 9))
+    monkeypatch.setenv("EVERYRANK_SHARE_DEVICES", "yes")
+    with pytest.raises(ValueError, match="must be 1 or 0, not 'yes'"):
+        decide(Place(0, 3, 0, 3))
+
+
+@pytest.mark.parametrize("hip", [None, "7.0"])
+def test_falling_back_to_the_cpu_hides_the_gpu_before_its_driver_starts(machine, monkeypatch, hip):
+    machine("cuda", count=1)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: pytest.fail("it was started"))
+    names = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"][: 1 + bool(hip)]
+    assert decide(SECOND_OF_TWO).mask == dict.fromkeys(names, "-1")
+    assert "EVERYRANK_SHARE_DEVICES=1" in decide(SECOND_OF_TWO).note
 
 
 NO_ACCELERATOR = {
@@ -59,6 +113,7 @@ NO_ACCELERATOR = {
 }
 UNUSABLE = {
     "too few": (("cuda", 1), "cuda", "2 ranks need a cuda device each and this machine has 1"),
+    "too old": (("cuda", 2, ["nccl"], (7, 0)), "cuda", "has no kernels for the GPU"),
     "mps": (("mps", 1), "mps", "no backend for collectives on mps"),
     "built without nccl": (("cuda", 2, ()), "cuda", "no backend for collectives on cuda"),
 }
@@ -139,7 +194,10 @@ def test_machines_that_choose_differently_all_fail():
     with ThreadPoolExecutor(3) as pool:
         checks = [
             pool.submit(
-                check_same_device, Place(rank, 3, 0, 1), Setup(torch.device(kind), "", {}), store
+                check_same_device,
+                Place(rank, 3, 0, 1),
+                Setup(torch.device(kind), "", {}, {}),
+                store,
             )
             for rank, kind in enumerate(["cuda", "cpu", "cuda"])
         ]
@@ -153,7 +211,7 @@ def test_machines_that_choose_differently_all_fail():
         ("cuda", 0, None, ": device cpu, backend gloo"),
         ("cuda", 2, "cuda", "cuda, backend nccl for up to 2 rank(s); for more, device cpu"),
         ("xpu", 4, "xpu", "xpu, backend xccl for up to 4 rank(s)"),
-        ("mps", 1, "mps", "mps for one rank; for more, device cpu, backend gloo"),
+        ("mps", 1, "mps", "mps outside a group; in one, device cpu, backend gloo"),
     ],
 )
 def test_the_test_run_names_its_device_and_backend(machine, monkeypatch, built, count, kind, said):

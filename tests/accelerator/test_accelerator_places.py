@@ -1,6 +1,7 @@
 """Reading a process's place from the variables of torchrun, Slurm and Open MPI."""
 
 import pytest
+import torch
 
 from everyrank import init_distributed
 from everyrank.accelerator import find_place
@@ -39,8 +40,6 @@ def place(monkeypatch):
         (f"{STEP} SLURM_NODEID=1", (9, 10, 1, 4, "srun", "gpu03")),
         (f"{STEP} SLURM_STEP_NODELIST=r[1-2]n[07,9],x", (9, 10, 1, 2, "srun", "r1n07")),
         (f"{STEP} SLURM_STEP_NODELIST=a,b[1-2]", (9, 10, 1, 2, "srun", "a")),
-        (f"{STEP} SLURM_GPUS_PER_TASK=1", (9, 10, 0, 1, "srun", "gpu03")),
-        (f"{STEP} SLURM_TRES_PER_TASK=gres/gpu:1", (9, 10, 0, 1, "srun", "gpu03")),
         (ONE_NODE, (9, 10, 1, 10, "srun", "127.0.0.1")),
         (MPI, (3, 4, 1, 2, "mpirun", None)),
         (f"{STEP} {MPI}", (3, 4, 1, 2, "mpirun", None)),
@@ -49,6 +48,22 @@ def place(monkeypatch):
 )
 def test_a_job(place, variables, expected):
     assert place(variables)[:6] == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "local"),
+    [
+        ("SLURM_GPUS_PER_TASK=1", 1, (0, 1)),
+        ("SLURM_TRES_PER_TASK=gres/gpu:1", 1, (0, 1)),
+        ("SLURM_GPUS_PER_TASK=1", 2, (1, 2)),  # --gpu-bind=none
+        ("SLURM_NTASKS_PER_GPU=1", 1, (0, 1)),
+        ("SLURM_GPUS_ON_NODE=2", 1, (0, 1)),  # --gpu-bind=single:1
+        ("SLURM_NTASKS_PER_GPU=2 SLURM_GPUS_ON_NODE=1", 1, (1, 2)),
+    ],
+)
+def test_a_task_counts_only_the_devices_it_sees(place, monkeypatch, variables, visible, local):
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: visible)
+    assert place(f"{STEP} {variables}")[2:4] == local
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,9 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
 ReturnToService=2
-NodeName=node0 Port=6820 CPUs=2 RealMemory=1000
-NodeName=node1 Port=6821 CPUs=2 RealMemory=1000
+GresTypes=gpu
+NodeName=node0 Port=6820 CPUs=2 RealMemory=1000 Gres=gpu:2
+NodeName=node1 Port=6821 CPUs=2 RealMemory=1000 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 REPORT_PLACE = """
@@ -50,6 +51,15 @@ place = dist.get_rank(), os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"
 os.write(1, "{} has rank {}, local {} of {}, sum {}\\n".format(
     socket.gethostname(), *place, total.item()).encode())
 dist.destroy_process_group()
+"""
+REPORT_GPU = """
+import os, torch
+from everyrank.accelerator import find_place
+visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+torch.accelerator.device_count = visible.__len__
+place = find_place()
+assert place.local_size <= len(visible), "too few devices, so the CPU"
+os.write(1, f"takes GPU {visible[place.local_rank]}\\n".encode())
 """
 
 
@@ -69,6 +79,8 @@ def login():
             machine.run("ip", "address", "add", f"{address}/8", "dev", "lo")
         home, disk = machine.mounted, machine.disk
         (disk / "slurm.conf").write_text(CONFIG.format(home=home))
+        # Slurm hands out any two device files as GPUs, and sets CUDA_VISIBLE_DEVICES for them.
+        (disk / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
         machine.env["SLURM_CONF"] = str(home / "slurm.conf")
         (disk / "munge.key").touch(mode=0o600)
         (disk / "munge.key").write_bytes(os.urandom(128))
@@ -138,3 +150,17 @@ def test_slurm_has_no_network_but_loopback(login):
 def test_a_copy_of_the_helper_works_alone(login, own_project):
     log = login.run("srun", "--nodes=2", "--ntasks=2", "python", own_project(login.disk))
     assert all(f"rank {rank} of 2 on cpu: gradient 1.5" in log for rank in range(2)), log
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--gpus-per-task=1",
+        "--gpus-per-task=1 --gpu-bind=none",
+        "--ntasks-per-gpu=1",
+        "--gres=gpu:2 --gpu-bind=map_gpu:1,0",
+    ],
+)
+def test_each_task_takes_its_own_gpu_however_slurm_binds_them(login, flags):
+    log = login.run("srun", "--nodes=1", "--ntasks=2", *flags.split(), "python", "-c", REPORT_GPU)
+    assert sorted(re.findall(r"takes GPU (\d)", log)) == ["0", "1"], log

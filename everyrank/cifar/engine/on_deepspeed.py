@@ -258,6 +258,8 @@ def load_deepspeed(device: torch.device) -> Any:
     require_deepspeed()
     # Left to itself it takes any accelerator it finds, even if the ranks run on the CPU.
     os.environ.setdefault("DS_ACCELERATOR", device.type)
+    if device.index is not None:  # It takes this for the index, which ranks may share.
+        os.environ["LOCAL_RANK"] = str(device.index)
     with _quietly():
         deepspeed = importlib.import_module("deepspeed")
         importlib.import_module("deepspeed.moe.layer")
