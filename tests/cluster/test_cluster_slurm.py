@@ -55,7 +55,7 @@ dist.destroy_process_group()
 REPORT_GPU = """
 import os, torch
 from everyrank.accelerator import find_place
-visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
 torch.accelerator.device_count = visible.__len__
 place = find_place()
 assert place.local_size <= len(visible), "too few devices, so the CPU"
