@@ -58,14 +58,14 @@ class FolderChannel(Channel):
     def post(self, key: str, record: object = None) -> None:
         partial = self.folder / f"{key}~"
         partial.write_text(_encode(record))
-        partial.replace(self.folder / key)
+        _when_closed(lambda: partial.replace(self.folder / key))
 
     def has(self, *keys: str) -> bool:
         return all((self.folder / key).exists() for key in keys)
 
     def take(self, key: str) -> bool:
         try:
-            (self.folder / key).unlink()
+            _when_closed((self.folder / key).unlink)
         except FileNotFoundError:
             return False
         return True
@@ -122,6 +122,17 @@ def wait_until(done: Callable[[], object], seconds: float = math.inf) -> bool:
         if (answer := bool(done())) or waited > seconds:
             break
     return answer
+
+
+def _when_closed(change: Callable[[], object]) -> None:
+    """Windows won't replace or remove a file while a reader has it open."""
+    for waited in polling():
+        try:
+            change()
+            return
+        except PermissionError:
+            if waited > 1:
+                raise
 
 
 def _encode(record: Any) -> str:

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +44,19 @@ def test_one_of_many_takes_a_record(channel):
     channel.post("wanted")
     with ThreadPoolExecutor(8) as pool:
         assert sum(pool.map(channel.take, ["wanted"] * 8)) == 1
+
+
+def test_a_record_gets_past_a_reader_that_locks_it_as_on_windows(tmp_path, monkeypatch):
+    refusals, replace = [PermissionError()] * 3, Path.replace
+
+    def locked(path, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", locked)
+    FolderChannel(tmp_path).post("question", 2)
+    assert FolderChannel(tmp_path).read("question", int) == 2
 
 
 def test_the_first_to_settle_a_key_decides_it():
