@@ -262,7 +262,7 @@ def test_the_site_is_complete_offline_and_reruns_only_what_changed(course):
     replace(tiny.script, ":lesson:`other`", "below")
     assert build() == 1
     shutil.rmtree(course / "tutorials/2_second")
-    replace(course / "everyrank/__init__.py", "lessons share", "lessons have in common")
+    replace(course / "everyrank/_launch/api.py", "import inspect", "import inspect  # changed")
     assert build() == 1
 
 
