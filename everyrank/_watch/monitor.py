@@ -16,7 +16,7 @@ from everyrank._torch.source import WAITS_IN_CPP, torch_path
 from everyrank._watch.channel import Channel
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.records import ANY_RANK, Op, State
-from everyrank._watch.sites import find_site, owner, with_source
+from everyrank._watch.sites import find_site, other_threads, owner, with_source
 
 THREAD_NAME = "everyrank"
 _REPORT_ANYWAY = 1.0
@@ -74,10 +74,10 @@ class Monitor:
         return state
 
     def _add_position(self, state: State) -> bool:
-        frames = sys._current_frames()  # Not to be kept: they hold the reader's tensors.
-        state.waits, blocked = self._look(frames)
-        if state.answers:
-            state.at = with_source(find_site(frames[threading.main_thread().ident or 0]))
+        with other_threads() as frames:
+            state.waits, blocked = self._look(frames)
+            at = find_site(frames[threading.main_thread().ident or 0]) if state.answers else None
+        state.at = with_source(at)
         return blocked
 
     def _post(self, state: State) -> None:

@@ -1,14 +1,16 @@
 """Find the reader's own line in a stack that is mostly PyTorch's."""
 
 import ast
+import contextlib
 import functools
+import gc
 import linecache
 import os
 import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Literal, TypeVar
 
@@ -22,6 +24,7 @@ _INSTALLED_LESSONS = _PACKAGE + "_course" + os.sep
 _OURS = (_PACKAGE + "_", _PACKAGE + "accelerator.py")
 _STDLIB = ("<frozen ", sysconfig.get_path("stdlib") + os.sep)
 
+_paused_thresholds: list[int] = []
 file_names: dict[str, str] = {}
 """What the reader calls a file whose name is made up, such as ``Cell In[3]``."""
 
@@ -42,12 +45,41 @@ def owner(file: str) -> Literal["torch", "machinery", "library", "reader"]:
 
 
 def find_site(frame: FrameType | None) -> Site | None:
-    function = through = fallback = None
     # DDP's reducer is C++, so nothing stands between the autograd engine and its all-reduce.
-    if frame is None or runs_backward(frame):
-        through = DDP_BACKWARD
-    if frame is None:  # An accelerator's backward pass has a thread of its own.
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is not None:
+        return _walk(frame, DDP_BACKWARD if runs_backward(frame) else None)
+    with other_threads() as frames:  # An accelerator's backward pass has a thread of its own.
+        return _walk(frames.get(threading.main_thread().ident or 0), DDP_BACKWARD)
+
+
+@contextlib.contextmanager
+def other_threads() -> Iterator[dict[int, FrameType]]:
+    """Lend each other thread's innermost frame. A frame that is kept keeps its tensors."""
+    # Python 3.11 can collect garbage halfway through a step along a stack. If that lets the
+    # stack's thread run, the process crashes.
+    if sys.version_info < (3, 12) and (threshold := gc.get_threshold()[0]):
+        _paused_thresholds.append(threshold)
+        gc.set_threshold(0)
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    try:
+        yield frames
+    finally:
+        frames.clear()
+        _resume_collecting()
+
+
+def _resume_collecting() -> None:
+    with contextlib.suppress(IndexError):
+        gc.set_threshold(_paused_thresholds.pop())
+
+
+if hasattr(os, "register_at_fork"):  # A DataLoader may fork during a pause.
+    os.register_at_fork(after_in_child=_resume_collecting)
+
+
+def _walk(frame: FrameType | None, through: str | None) -> Site | None:
+    function = fallback = None
     while frame is not None and frame.f_code is not run_program.__code__:
         code = frame.f_code
         whose = owner(code.co_filename)

@@ -1,12 +1,14 @@
 """Correct programs are never accused, however slow or strange."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -19,6 +21,7 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import launch
+from everyrank._watch import sites
 
 LONG = 1.6  # longer than the explainer takes to decide
 
@@ -197,3 +200,30 @@ def test_a_scalar_sent_to_a_vector_of_one():
             assert box == 7
 
     assert finishes(program)
+
+
+def test_a_look_at_a_rank_keeps_none_of_its_tensors_alive():
+    def step():
+        activation = torch.ones(1)
+        time.sleep(0.5)  # The explainer looks ten times a second.
+        return weakref.ref(activation)
+
+    def program(rank):
+        gc.disable()
+        tensor = step()
+        time.sleep(0.2)
+        assert tensor() is None
+
+    assert finishes(program, world_size=1)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="it collects only between instructions")
+def test_no_garbage_is_collected_while_another_threads_stack_is_read():
+    def collections():
+        before = gc.get_stats()[0]["collections"]
+        kept = [[] for _ in range(10_000)]
+        return kept and gc.get_stats()[0]["collections"] - before
+
+    with sites.other_threads():
+        assert collections() == 0
+    assert collections() > 0
