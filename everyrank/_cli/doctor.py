@@ -2,13 +2,36 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from everyrank._doctor import examine
+from everyrank._doctor.course import examine_course
+from everyrank._doctor.course.results import why_unsavable
+from everyrank._lessons import LessonError
 
 
 def main(argv: Sequence[str]) -> int:
-    args = _parser().parse_args(argv)
-    return examine(args.timeout, args.join)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.course is None:
+        for flag, value in (("--report", args.report), ("--jobs", args.jobs)):
+            if value is not None:
+                parser.error(f"{flag} is for a run of the lessons: add --course")
+        return examine(args.timeout or 60.0, args.join)
+    if args.join:
+        parser.error("--course runs on this machine alone: leave out --join")
+    if args.report and (reason := why_unsavable(args.report)):
+        parser.error(f"can't write --report {args.report} ({reason}): name another file")
+    try:
+        return examine_course(args.course, args.timeout or 900.0, args.jobs, args.report)
+    except LessonError as error:
+        parser.error(str(error))
+
+
+def _jobs(text: str) -> int:
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
 
 
 def _seconds(text: str) -> float:
@@ -31,13 +54,28 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout",
         type=_seconds,
-        default=60.0,
         metavar="SECONDS",
-        help="the limit on each wait for other ranks (default: 60)",
+        help="the limit on each wait for other ranks (default: 60), or with --course on each "
+        "lesson (default: 900)",
     )
     parser.add_argument(
         "--join",
         action="store_true",
         help="join the job that RANK and WORLD_SIZE describe, although torchrun didn't set them",
+    )
+    course = parser.add_argument_group("checking the course")
+    course.add_argument(
+        "--course",
+        nargs="*",
+        metavar="NAME",
+        help="run every lesson and a short training on this machine's devices, or only those "
+        "named: lessons from `everyrank list`, or `training`",
+    )
+    course.add_argument("--report", type=Path, metavar="FILE", help="save the results, as JSON")
+    course.add_argument(
+        "--jobs",
+        type=_jobs,
+        metavar="N",
+        help="how many run at once (default: what the cores and the memory allow)",
     )
     return parser

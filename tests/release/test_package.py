@@ -98,6 +98,15 @@ def test_doctor(home):
     assert "gloo" in everyrank(home, "doctor")
 
 
+@pytest.mark.parametrize("home", ["wheel"], indirect=True)
+def test_doctor_runs_lessons_and_skips_the_one_that_needs_an_extra(home):
+    names = ["cifar_training", "real_deepspeed", "training"]
+    everyrank(home, "doctor", "--course", *names, "--report", "course.json")
+    results = json.loads((home / "course.json").read_text())["results"]
+    assert [result["status"] for result in results] == ["passed", "skipped", "passed"]
+    assert {launch["backend"] for launch in results[0]["launches"]} == {"gloo"}
+
+
 def test_cifar(home):
     (home / "data").mkdir()
     for name in (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"):

@@ -1,0 +1,25 @@
+"""In a lesson's own process: run its script, and note the devices that each launch's ranks get."""
+
+import json
+import runpy
+import sys
+from typing import Any
+
+from everyrank._launch.session import Session
+
+
+def main(script: str, notes: str) -> None:
+    call = Session.call
+
+    def noted(self: Session, *args: Any, **options: Any) -> list[Any]:
+        if self.calls == 0:
+            setups = [setup for _, setup in self.spec.ranks]
+            launch = [setups[0].backend, [str(setup.device) for setup in setups]]
+            # Written at once, because this process may be killed.
+            with open(notes, "a", encoding="utf-8") as file:
+                file.write(json.dumps(launch) + "\n")
+        return call(self, *args, **options)
+
+    Session.call = noted  # type: ignore[method-assign]
+    sys.argv[:] = [script]
+    runpy.run_path(script, run_name="__main__")

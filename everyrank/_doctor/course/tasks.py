@@ -1,0 +1,57 @@
+"""What there is to run, what this installation can't run, and in which order."""
+
+import signal
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from everyrank._lessons import all_lessons, find_lesson
+
+TRAINING = "training"
+# Each of these lessons needs the extra, and the module, of that name.
+EXTRAS = {"real_deepspeed": "deepspeed"}
+SIGNALS = {"fault_tolerance": "SIGKILL"}
+# Slowest first, on the CPU. One of these that started last would keep the other cores idle.
+SLOW = (
+    "fault_tolerance",
+    "testing_on_any_device",
+    "fast_cifar",
+    "multi_node",
+    "hangs",
+    "compiled_collectives",
+    "capacity_planning",
+)
+
+
+class Task(NamedTuple):
+    name: str
+    script: Path
+    obstacle: str | None = None
+    """Why it can't run here."""
+
+
+def choose(names: Sequence[str], root: Path) -> list[Task]:
+    """Return the tasks in the order of the course, or raise ``LessonError`` for a wrong name."""
+    scripts = {name: lesson.script for name, lesson in all_lessons(root).items()}
+    scripts[TRAINING] = Path(__file__).with_name("training.py")
+    for name in names:
+        if name != TRAINING:
+            find_lesson(name, root)
+    return [
+        Task(name, script, _obstacle(name))
+        for name, script in scripts.items()
+        if name in names or not names
+    ]
+
+
+def longest_first(tasks: list[Task]) -> list[Task]:
+    return sorted(tasks, key=lambda task: SLOW.index(task.name) if task.name in SLOW else len(SLOW))
+
+
+def _obstacle(name: str) -> str | None:
+    if name in EXTRAS and find_spec(EXTRAS[name]) is None:
+        return f"needs the {EXTRAS[name]} extra, which is not installed"
+    if name in SIGNALS and not hasattr(signal, SIGNALS[name]):
+        return f"needs {SIGNALS[name]}, which this system lacks"
+    return None
