@@ -1,4 +1,4 @@
-# Tests every change, and publishes the site from main.
+# Tests every change, publishes the site from main, and runs the slow tests weekly.
 # Once, in the repository's settings: Pages > Source > GitHub Actions.
 name: CI
 
@@ -7,12 +7,15 @@ on:
     branches: [main]
   pull_request:
   workflow_dispatch:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  # A long scheduled run must not hold up a push.
+  group: ${{ github.workflow }}-${{ github.ref }}-${{ github.event_name == 'schedule' }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
@@ -33,8 +36,54 @@ jobs:
         with:
           path: docs/_build/html
 
+  core-lessons:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, windows-2025]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      # As a reader installs it: the base dependencies, at whatever versions pip picks.
+      - run: python -m pip install .
+      - run: everyrank doctor --course ddp_basics cifar_training object_collectives
+        env:
+          # A hosted Mac may report an MPS device that it can't allocate on.
+          EVERYRANK_DEVICE: cpu
+
+  oldest-torch:
+    runs-on: ubuntu-24.04
+    container:
+      image: python:3.11-bookworm
+      options: --init --shm-size=2g
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - run: git config --global --add safe.directory "$PWD"
+      - run: sed -i 's/^torch==.*/torch==2.11.0/' requirements.txt
+      # Without lint, since mypy would read the older PyTorch's types.
+      - run: make test --assume-old=lint TORCH=cpu
+      - run: .venv/bin/python -c "import torch; assert torch.__version__.startswith('2.11.')"
+
+  slow:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    container:
+      image: python:3.11-bookworm
+      options: --init --shm-size=2g
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v5
+      - run: git config --global --add safe.directory "$PWD"
+      - run: make test-slow TORCH=cpu
+      - run: .venv/bin/everyrank doctor --course
+
   publish:
-    if: github.ref == 'refs/heads/main'
+    if: github.ref == 'refs/heads/main' && github.event_name != 'schedule'
     needs: test
     runs-on: ubuntu-24.04
     permissions:
