@@ -261,3 +261,10 @@ def test_what_the_doctor_knows_of_the_real_course_holds():
     assert pool.WRONG == _exercises.WRONG
     for table, sign in ((tasks.EXTRAS, "import deepspeed"), (tasks.SIGNALS, "signal.SIGKILL")):
         assert table.keys() == {name for name, source in sources.items() if sign in source}
+
+
+def test_a_failure_is_shown_in_any_encoding(course, monkeypatch):
+    with (course / "printed").open("w", encoding="ascii") as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout)
+        assert main(["doctor", "--course", "bad"]) == 1
+    assert "ValueError: caf\\xe9" in (course / "printed").read_text()

@@ -1,5 +1,6 @@
 """Run the lessons and a short training on this machine, and report where each passed."""
 
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -55,7 +56,9 @@ def examine_course(
     threads = max(1, hardware.cores() // (2 * jobs))  # Most launches have two ranks.
     pool.run(longest_first(tasks), jobs, threads, limit, ended)
     unsaved = save()
-    print(results.summary(list(found.values()), time.monotonic() - began))
+    text = results.summary(list(found.values()), time.monotonic() - began)
+    encoding = sys.stdout.encoding or "utf-8"  # It may lack a character that a lesson printed.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if file:
         print(f"The report couldn't be saved as {file}: {unsaved}." if unsaved else f"Saved {file}")
     statuses = {result.status for result in found.values()}
