@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from everyrank._errors import DeadlockError, RankError
+from everyrank._launch.api import launch
+from everyrank._lessons import OPEN, SOLVED, WRONG
 
-OPEN, WRONG, SOLVED = "This exercise is still open", "Not yet", "Solved"
 _PATIENCE_SECONDS = 120
 
 
@@ -17,8 +18,6 @@ def check(test: Callable[..., object], *args: Any, world_size: int = 2) -> None:
     still has its bare ``raise NotImplementedError`` makes the exercise open. None of these raises,
     so the rest of a notebook still runs.
     """
-    from everyrank._launch.api import launch  # The build reads the verdicts without PyTorch.
-
     try:
         launch(test, *args, world_size=world_size, timeout=_PATIENCE_SECONDS)
     except DeadlockError as error:

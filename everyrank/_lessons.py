@@ -10,6 +10,9 @@ from pathlib import Path
 _PACKED = Path(__file__).resolve().parent / "_course"
 ROOT = _PACKED if _PACKED.is_dir() else _PACKED.parents[1]
 
+# How the verdict on an exercise begins.
+OPEN, WRONG, SOLVED = "This exercise is still open", "Not yet", "Solved"
+
 
 class LessonError(Exception):
     """A lesson is missing or malformed. The message says what to do."""

@@ -8,8 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from everyrank._exercises import OPEN, SOLVED, WRONG
-from everyrank._lessons import LessonError
+from everyrank._lessons import OPEN, SOLVED, WRONG, LessonError
 
 SOLUTION, MISTAKE = "Solution", "A plausible wrong answer"
 

@@ -11,11 +11,22 @@ from everyrank._watch.board import Board
 from everyrank._watch.records import ANY_RANK, Op, Series
 
 _REMEMBERED = 200
-# Fine-grained like perf_counter, yet comparable between machines like the wall clock.
-_EPOCH = time.time() - time.perf_counter()
+
+
+def _epoch() -> float:
+    """Read the wall clock just as it ticks, which on Windows is only every 16 ms."""
+    before = time.time()
+    for _ in range(1_000_000):  # A test may have frozen it.
+        if (wall := time.time()) != before:
+            break
+    return wall - time.perf_counter()
+
+
+_EPOCH = _epoch()
 
 
 def now() -> float:
+    """Fine-grained like perf_counter, yet comparable between machines like the wall clock."""
     return _EPOCH + time.perf_counter()
 
 

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from ._atomic import remove_partials
+from everyrank._atomic import remove_partials
+
 from ._flags import UsageError
 from ._job import History, Job
 from ._outputs import all_finite, serialize, write_output

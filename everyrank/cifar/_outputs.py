@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from ._atomic import atomic_write
+from everyrank._atomic import atomic_write
+
 from ._flags import UsageError
 from ._job import Job, Outcome
 from .data.dataset import Dataset

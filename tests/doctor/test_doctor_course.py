@@ -13,7 +13,6 @@ import psutil
 import pytest
 import torch
 
-from everyrank import _exercises
 from everyrank._cli import doctor as command
 from everyrank._cli import main
 from everyrank._doctor.course import examine_course, hardware, pool, results, tasks
@@ -82,7 +81,7 @@ def test_each_outcome_is_reported_and_only_the_report_is_left(course, monkeypatc
     names = ["bad", "good", "optional", "broken_exercise"]
     assert main(["doctor", "--course", *names, "--report", "out.json"]) == 1
     report, found = saved(course)
-    assert report["format"] == 1 and report["versions"]["torch"] == torch.__version__
+    assert report["format_version"] == 1 and report["versions"]["torch"] == torch.__version__
     assert [(name, result["status"], result["reason"]) for name, result in found.items()] == [
         ("good", "passed", None),
         ("bad", "failed", "exit code 1"),
@@ -258,7 +257,6 @@ def test_the_slowest_start_first(course, monkeypatch, capsys):
 def test_what_the_doctor_knows_of_the_real_course_holds():
     sources = {name: lesson.read() for name, lesson in all_lessons().items()}
     assert set(tasks.SLOW) <= {*sources, tasks.TRAINING} and tasks.TRAINING not in sources
-    assert pool.WRONG == _exercises.WRONG
     for table, sign in ((tasks.EXTRAS, "import deepspeed"), (tasks.SIGNALS, "signal.SIGKILL")):
         assert table.keys() == {name for name, source in sources.items() if sign in source}
 

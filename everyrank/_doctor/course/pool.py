@@ -16,10 +16,9 @@ from everyrank._doctor.course.results import Result, read_launches
 from everyrank._doctor.course.tasks import Task
 from everyrank._launch.processes import is_alive, kill_rank
 from everyrank._launch.server import python_command
+from everyrank._lessons import WRONG
 from everyrank._watch.channel import wait_until
 
-# How `check` begins its verdict on an exercise whose test broke. It raises nothing.
-WRONG = "Not yet"
 _TAIL_LINES, _TAIL_CHARACTERS = 40, 4000
 
 
@@ -95,7 +94,7 @@ class _Run:
             reason = f"still running after {limit:g} s; --timeout allows more"
         elif code:
             reason = f"exit code {code}" if code > 0 else f"killed by signal {-code}"
-        elif any(line.startswith(f"{WRONG}. ") for line in lines):
+        elif any(line.startswith(f"{WRONG}. ") for line in lines):  # `check` raises nothing.
             reason = "its exercise's test broke"
         else:
             return Result(self.name, "passed", None, seconds, launches)

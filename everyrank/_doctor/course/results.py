@@ -3,16 +3,16 @@
 import json
 import os
 import textwrap
-import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from everyrank._atomic import atomic_write
 from everyrank._doctor.machine import why_unwritable
 from everyrank._doctor.report import count
 
-FORMAT = 1
+_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -99,16 +99,10 @@ def why_unsavable(file: Path) -> str | None:
 
 def save(file: Path, content: dict[str, Any]) -> str | None:
     """Replace the file in one step, or return why that failed."""
-    target = Path(os.path.realpath(file))
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    text = json.dumps({"format_version": _FORMAT_VERSION, **content}, indent=2)
     try:
-        with partial.open("x", encoding="utf-8") as out:
-            out.write(json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
-            out.flush()
-            os.fsync(out.fileno())
-        partial.replace(target)
+        with atomic_write(Path(os.path.realpath(file))) as out:
+            out.write(f"{text}\n".encode())
     except OSError as error:
-        if os.path.lexists(partial):
-            partial.unlink()
         return error.strerror or str(error)
     return None

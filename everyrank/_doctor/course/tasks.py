@@ -14,13 +14,13 @@ EXTRAS = {"real_deepspeed": "deepspeed"}
 SIGNALS = {"fault_tolerance": "SIGKILL"}
 # Slowest first, on the CPU. One of these that started last would keep the other cores idle.
 SLOW = (
-    "fault_tolerance",
     "testing_on_any_device",
-    "fast_cifar",
+    "fault_tolerance",
+    "putting_it_together",
+    "fsdp",
     "multi_node",
-    "hangs",
-    "compiled_collectives",
     "capacity_planning",
+    "compiled_collectives",
 )
 
 
