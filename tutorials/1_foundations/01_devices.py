@@ -204,6 +204,7 @@ figures.show(
 
 # %%
 # With no binding, half of the devices idle, and NCCL refuses to run two ranks on one device:
+# ``Multiple Ranks are using the same GPU/Partition``, or in older versions
 # ``Duplicate GPU detected``. Binding to the rank is worse, because it passes every test on one
 # machine, where the two numbers are equal. On the second machine it fails with
 # ``invalid device ordinal``. Use the local rank to pick a device, and the rank to pick a share of
@@ -222,8 +223,9 @@ def setup(init_method: str = "env://") -> torch.device:
 
     # 1. Choose: the accelerator, if there is one for each rank on this machine.
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    allowed = os.environ.get("EVERYRANK_DEVICE") != "cpu"  # How you keep this course on the CPU.
     device = torch.device("cpu")
-    if accelerator is not None and torch.accelerator.device_count() >= local_size:
+    if allowed and accelerator is not None and torch.accelerator.device_count() >= local_size:
         device = torch.device(accelerator.type, local_rank)
         # 2. Bind. Ranks on the CPU share it, and have nothing to bind.
         torch.accelerator.set_device_index(local_rank)

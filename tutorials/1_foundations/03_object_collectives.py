@@ -204,8 +204,9 @@ figures.show(
 # %%
 # Which device carries the bytes?
 # -------------------------------
-# Our version put its tensors on this rank's device. PyTorch's has no argument for a device, so it
-# looks at the devices that the group has a backend for:
+# Our version put its tensors on this rank's device. Of PyTorch's functions, only the broadcast,
+# send and receive take a ``device``. Without one, they all look at the devices that the group has a
+# backend for:
 #
 # .. list-table::
 #    :header-rows: 1
@@ -277,8 +278,9 @@ assert list(carriers.values()) == ["cpu", "meta", "cpu", "cpu"]
 # Notice that the answer is a *type* of device, with no index. On an accelerator that means the
 # current one, which is number 0 until the rank is bound (:lesson:`devices`). So a script that
 # broadcasts its config before ``torch.accelerator.set_device_index`` sends from GPU 0 on every
-# rank, and NCCL hangs or reports ``Duplicate GPU detected``. Bind first. Or keep objects off the
-# accelerator altogether, with a group that has a CPU backend too.
+# rank. NCCL then hangs, or reports ``Multiple Ranks are using the same GPU/Partition`` (in older
+# versions, ``Duplicate GPU detected``). Bind first. Or keep objects off the accelerator altogether,
+# with a group that has a CPU backend too.
 #
 # A tensor in an object keeps its sender's device
 # -----------------------------------------------

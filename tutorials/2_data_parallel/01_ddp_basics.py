@@ -37,6 +37,9 @@ topics are those of PyTorch's
 #    * - A replica that spans devices?
 #      - No.
 #      - Yes.
+#    * - Which devices?
+#      - CUDA's.
+#      - The CPU, and most accelerators.
 #
 # PyTorch recommends DDP even on one machine. Its price is that you now write a program of which
 # several copies run at once, and that takes a few new words.
@@ -65,7 +68,8 @@ def hello() -> None:
     local_size = int(os.environ["LOCAL_WORLD_SIZE"])
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None and torch.accelerator.device_count() >= local_size:
+    allowed = os.environ.get("EVERYRANK_DEVICE") != "cpu"  # How you keep this course on the CPU.
+    if allowed and accelerator is not None and torch.accelerator.device_count() >= local_size:
         device = torch.device(accelerator.type, local_rank)
         torch.accelerator.set_device_index(local_rank)  # Bind first, then make the group.
     else:
@@ -235,23 +239,17 @@ def train_by_hand() -> Weights:
     return model.state_dict()
 
 
-def train_with_data_parallel() -> Weights:
-    # DataParallel takes the machine's accelerators if there are any, even in a rank on the CPU.
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    model = make_model().to(device)
-    fit(nn.DataParallel(model), inputs.to(device), targets.to(device))
-    return model.state_dict()
-
-
-for weights in launch(train_by_hand) + launch(train_with_data_parallel, world_size=1):
+for weights in launch(train_by_hand):
     assert_close(weights, reference.state_dict())
-print("By hand, with DDP, with DataParallel and in one process: the same weights.")
+print("By hand, with DDP and in one process: the same weights.")
 
 # %%
-# ``DataParallel`` gets the whole batch, in one process, and splits it itself. With fewer than two
-# accelerators it just calls the model. For a model like ours, with no dropout or BatchNorm, the
-# three differ only in speed. DDP improves on the loop above by packing gradients into a few large
-# *buckets*, and sending each as soon as it is full. :lesson:`ddp_from_scratch` builds that.
+# DDP improves on this loop by packing gradients into a few large *buckets*, and sending each as
+# soon as it is full. :lesson:`ddp_from_scratch` builds that.
+#
+# With ``DataParallel`` you would call ``fit(nn.DataParallel(model), inputs, targets)`` in one
+# process, and it would split each batch itself. We don't run that, because it splits with a
+# function that only CUDA has. On the CPU it just calls the model, which would show nothing.
 #
 # A slow rank slows them all
 # --------------------------
@@ -310,25 +308,24 @@ figures.show(
 def impatient() -> str:
     dist.barrier()
     group: Any = dist.new_group(timeout=timedelta(seconds=1))
-    if dist.get_rank() == 1:
-        time.sleep(2)
     try:
-        dist.all_reduce(torch.ones(1), group=group)
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1), group=group)
+        else:
+            time.sleep(2)  # Still busy when rank 0 gives up.
     except RuntimeError as error:
         return str(error)
     return "no error"
 
 
-early, late = launch(impatient, device="cpu")
-assert "Timed out" in early
-assert late != "no error"
-print("rank 0:", early[early.index("Timed out") :].partition(" for ")[0])
+waiting, busy = launch(impatient, device="cpu", explain=False)  # No hints: PyTorch's own error.
+assert "Timed out" in waiting and busy == "no error"
+print("rank 0:", waiting[waiting.index("Timed out") :].partition(" for ")[0])
 
 # %%
-# The error appears on the rank that did nothing wrong, and the group is broken for good: rank 1
-# failed too when it arrived. So give the ranks equal work, and choose a timeout longer than the
-# longest thing that one rank does alone, such as an evaluation or a save. :lesson:`hangs` shows how
-# to find the cause when a job stops.
+# The error appears on the rank that did nothing wrong, and the group can't be used again. So give
+# the ranks equal work, and choose a timeout longer than the longest thing that one rank does alone,
+# such as an evaluation or a save. :lesson:`hangs` shows how to find the cause when a job stops.
 #
 # Saving and loading
 # ------------------
@@ -413,7 +410,7 @@ def train_split() -> tuple[str, Weights]:
     first = second = current_device()
     local_size = int(os.environ["LOCAL_WORLD_SIZE"])
     if first.type != "cpu" and torch.accelerator.device_count() >= 2 * local_size:
-        second = torch.device(first.type, first.index + local_size)  # Ranks never share a device.
+        second = torch.device(first.type, first.index + local_size)  # Past every rank's first.
 
     # A group made with device_id accepts tensors on that device only, and new groups inherit the
     # restriction. In your own script, just leave device_id out of init_process_group.
