@@ -223,15 +223,15 @@ batches = list(zip(inputs[:56].split(8), labels[:56].split(8), strict=True))
 streams = [batches[:2], batches[2:]]  # one for each rank
 
 
-def make_model() -> tuple[nn.Module, torch.optim.SGD]:
+def make_model(device: torch.device | str = "cpu") -> tuple[nn.Module, torch.optim.SGD]:
     torch.manual_seed(0)
-    model = nn.Linear(6, 3, bias=False)
+    model = nn.Linear(6, 3, bias=False).to(device)  # First: a move may replace the parameters.
     return model, torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
 
 
 def train_unevenly(divide_by_all: bool) -> tuple[dict[str, Tensor], Tensor]:
-    model, optimizer = make_model()
-    ddp = DistributedDataParallel(model.to(current_device()))
+    model, optimizer = make_model(current_device())
+    ddp = DistributedDataParallel(model)
     with Join([ddp], divide_by_initial_world_size=divide_by_all):
         for x, y in streams[dist.get_rank()]:
             optimizer.zero_grad()
