@@ -123,9 +123,9 @@ print(launch(describe, ds_config | {"gradient_accumulation_steps": 4})[0])
 # --------------------------
 # Here is the same config, spelled out for one process with no engine. By default the warm-up is
 # logarithmic, not linear, and its clock starts after the first update, so *two* updates have a rate
-# of zero. *Clipping* scales the gradient down whenever its norm exceeds a limit, which is 1.0 if
-# the config names none. Early gradients are below the config's limit, so this comparison lowers it
-# to make clipping count.
+# of zero. *Clipping* scales the gradient down whenever its norm exceeds a limit. If the config
+# names none, the limit is 1.0 here and in DeepSpeed 0.20, but older releases don't clip at all.
+# Early gradients are below the config's limit, so this comparison lowers it to make clipping count.
 
 STEPS, LIMIT = 8, 0.05
 torch.manual_seed(0)
@@ -364,8 +364,8 @@ figures.show(fig, alt=f"{source}: a confusion matrix with a dark diagonal and pa
 # Takeaways
 # ---------
 # - A config stands for an ordinary loop. Check it against that loop for a few steps, because the
-#   defaults are DeepSpeed's: decoupled weight decay, a logarithmic warm-up, and clipping at 1.0
-#   even if you don't ask.
+#   defaults are those of DeepSpeed 0.20: decoupled weight decay, a logarithmic warm-up, and
+#   clipping at 1.0 even if you don't ask.
 # - Give ``train_batch_size`` and one other size. Call ``engine.step()`` after every micro-batch.
 # - Accumulation communicates once an update, however many micro-batches it has.
 # - ``initialize`` binds the device and moves the model. You move the batches.

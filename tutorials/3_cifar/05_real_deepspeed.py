@@ -24,7 +24,7 @@ This lesson needs the DeepSpeed library, but no GPU and no compiler.
 
 import importlib.util
 
-if importlib.util.find_spec("deepspeed") is None:
+if (installed := importlib.util.find_spec("deepspeed")) is None:
     raise SystemExit(
         'This lesson needs DeepSpeed. Install it: python -m pip install "deepspeed>=0.20.3,<0.21"'
     )
@@ -41,6 +41,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -130,12 +131,15 @@ def drive(engine: Any) -> torch.Tensor:
 
 # %%
 # ``deepspeed.initialize`` takes the model and the config, and joins the process group that
-# ``launch`` has made. Two settings come first. ``DS_ACCELERATOR`` keeps DeepSpeed on this rank's
-# type of device. The other switches off an all-reduce for CPUs that it would have to compile.
+# ``launch`` has made. Three settings come first. Two keep DeepSpeed on this rank's device, whose
+# index it takes from ``LOCAL_RANK``. The third switches off an all-reduce for CPUs that it would
+# have to compile.
 
 
 def on_deepspeed(config: dict[str, Any]) -> dict[str, Any]:
     os.environ["DS_ACCELERATOR"] = current_device().type
+    if current_device().type != "cpu":
+        os.environ["LOCAL_RANK"] = str(current_device().index)  # They differ if ranks share one.
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -150,6 +154,16 @@ def on_deepspeed(config: dict[str, Any]) -> dict[str, Any]:
         result["gathered"] = {name: p.clone() for name, p in model.state_dict().items()}
     return result
 
+
+# %%
+# DeepSpeed has a module for each type of device that it supports. On any other, its runs go on the
+# CPU.
+
+device_type = launch(current_device)[0].type
+modules = Path(str(installed.origin)).with_name("accelerator")
+if not (modules / f"{device_type}_accelerator.py").exists():
+    print(f"DeepSpeed runs on the CPU, because it doesn't support {device_type} devices.")
+    device_type = "cpu"
 
 # %%
 # Importing DeepSpeed takes seconds, so one launch runs all our configs: the four stages, and one
@@ -174,7 +188,7 @@ def compare(name: str, losses: torch.Tensor) -> None:
     print(f"{name}: every loss is within 0.00001 of one process's")
 
 
-by_rank = launch(all_on_deepspeed)
+by_rank = launch(all_on_deepspeed, device=device_type)
 *stages, with_typo = by_rank[0]
 for stage, result in enumerate(stages):
     compare(f"DeepSpeed, stage {stage}", result["losses"])
@@ -271,7 +285,7 @@ compare("the torch engine, stage 3", launch(on_torch_engine, ds_config(3))[0])
 # --------------
 # The run with ``"gradient_cliping"`` finished, and DeepSpeed's log never mentioned the key. It does
 # check the keys inside ``"zero_optimization"``, but at the top level it reads those it knows and
-# ignores the rest. The limit fell back to its default.
+# ignores the rest. The limit fell back to its default, which in older releases is not to clip.
 
 assert with_typo["limit"] != LIMIT
 assert (with_typo["losses"] - reference).abs().max() > 1e-4

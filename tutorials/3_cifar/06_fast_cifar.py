@@ -61,6 +61,7 @@ def batches(size: int, resident: bool) -> Iterable[Any]:
 
 
 def train(resident: bool, fused: bool, channels_last: bool, size: int = 8) -> torch.Tensor:
+    torch.backends.cudnn.allow_tf32 = False  # So that we can compare losses: see below.
     torch.manual_seed(0)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     model: Any = LeNet()
@@ -123,7 +124,10 @@ textbook = profile("textbook", False, False, False)
 # **Channels-last** stores the colours of a pixel side by side. The shapes stay as they are, but
 # convolution and pooling kernels can use vector instructions without reordering their input first.
 #
-# None of these may change the training, and a few steps' losses are enough to show it.
+# None of these may change the training, and a few steps' losses are enough to show it. That needs
+# true float32. By default, convolutions on NVIDIA's recent GPUs may round their inputs to *TF32*,
+# which keeps about three digits, and whether they do depends on the kernel that a layout gets. So
+# ``train`` turns TF32 off. Leave it on when you are not comparing.
 
 for name, switches in {
     "+ resident data": (True, False, False),
