@@ -383,8 +383,14 @@ def attend_by_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return Trade.apply(scaled_dot_product_attention(q, k, v, is_causal=True), tokens, heads)
 
 
+def attend_unsplit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, is_causal=True).clone()  # A trade copies it too.
+
+
+# What a kernel keeps depends on the device, so compare with these ranks given the whole text each.
+unsplit = launch(step, positions.expand(N, -1), attend_unsplit, world_size=N)[0]
 kept, timeline = verify(consecutive, attend_by_heads)
-assert abs(kept / ((plain["kept"] + L * A) / N) - 1) < 0.01  # The output is kept in both splits.
+assert abs(kept / (unsplit["kept"] / N) - 1) < 0.01
 
 sizes = [call.bytes for call in timeline.collectives("all_to_all", rank=0)]
 assert sizes == [A // N] * (8 * L)

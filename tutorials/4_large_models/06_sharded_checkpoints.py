@@ -335,11 +335,15 @@ figures.show(
 # ---------------------
 # ``async_save`` copies the state to CPU memory, returns, and writes the copy from another thread.
 # That thread makes collectives of its own. On the group that training uses, they could fall in a
-# different order on each rank, so give it its own group, with a backend for the CPU.
+# different order on each rank, so give it its own group, with a backend for the CPU. A new group
+# inherits the ``device_id`` of the first and needs a backend for that device too, so we name one
+# for each, as in ``"cpu:gloo,cuda:nccl"``.
 
 
 def save_in_background(path: Path) -> Tensor:
-    group: Any = dist.new_group(backend="gloo")
+    kinds = sorted({"cpu", current_device().type})
+    backends = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in kinds)
+    group: Any = dist.new_group(backend=backends)
     model = fsdp(make_model())
     optimizer = make_optimizer(model)
     fit(model, optimizer, range(STOP))
