@@ -23,6 +23,7 @@ error message in hand, look it up in :doc:`/troubleshooting`.
 # raises :exc:`~everyrank.DeadlockError`. This lesson fails on purpose, so it is for one machine,
 # and runs its broken programs on the CPU.
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +33,9 @@ from torch.testing import assert_close
 
 from everyrank import DeadlockError, current_device, figures, launch
 
-if dist.is_torchelastic_launched():
-    raise SystemExit("This lesson fails on purpose, so it is for one machine. Run it with python.")
+# Under torchrun, srun or mpirun, every launch reuses the job's processes, and can't stop a hang.
+if launch(os.getpid, device="cpu") == launch(os.getpid, device="cpu"):
+    raise SystemExit("This lesson hangs on purpose, and would hang this job. Run it with python.")
 
 
 def explanation(program: Callable[..., object], *args: Any, **options: Any) -> str:
@@ -327,7 +329,6 @@ assert launch(count_labels, True) == [[2, 1, 0, 2, 0, 0, 0, 1]] * 2
 # its complaints straight to the process's standard error, so we give each rank a log file, as a
 # cluster would.
 
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -346,11 +347,10 @@ def unaided(program: Callable[..., Any], *args: Any, world_size: int = 2) -> Any
     with tempfile.TemporaryDirectory() as folder:
         try:
             return launch(logged, folder, world_size=world_size, device="cpu", explain=False)
-        except RankError:
-            logs = "".join(path.read_text(errors="replace") for path in Path(folder).glob("*.log"))
-            if "EnforceNotMet" not in logs:  # Only Gloo's own abort is expected here.
+        except RankError as error:
+            if error.raised:  # Only an abort is expected here, and that is no Python exception.
                 raise
-            return logs
+            return "".join(path.read_text(errors="replace") for path in Path(folder).glob("*.log"))
 
 
 def add_tables() -> torch.Tensor:
@@ -361,9 +361,9 @@ def add_tables() -> torch.Tensor:
     return table
 
 
-complaint = "op.preamble.length <= op.nbytes"
-assert complaint in unaided(count_labels)
-print("4 elements against 8: a process aborts with", complaint)
+logs = unaided(count_labels)
+assert isinstance(logs, str), f"no rank died, and the counts are {logs}"
+print("4 elements against 8: a process aborts")
 
 table = unaided(add_tables)[0]
 assert table.tolist() == [[2, 6, 5], [9, 8, 12]]
@@ -371,8 +371,10 @@ print("2 x 3 against 3 x 2: no error, and the sum is", table.tolist())
 assert says(explanation(add_tables), "int64[2, 3]", "int64[3, 2]")
 
 # %%
-# The abort is the lucky case. A backend moves bytes and never compares shapes, so with equally many
-# bytes it adds unrelated elements and carries on. Some sizes hang instead.
+# Print ``logs`` for Gloo's last words. On Linux they are ``op.preamble.length <= op.nbytes``, and
+# its code for macOS and Windows has ``op.nread == op.preamble.nbytes``. The abort is the lucky
+# case. A backend moves bytes and never compares shapes, so with equally many bytes it adds
+# unrelated elements and carries on. Some sizes hang instead.
 #
 # A slow rank is not a hang
 # -------------------------
