@@ -199,7 +199,8 @@ instantiate_device_type_tests(TestPorted, globals(), allow_xpu=True)
 # %%
 # Now we write these into a new project folder and run pytest there. It gets a process of its own,
 # because importing ``torch.testing._internal`` changes PyTorch's global settings. That package is
-# private: it needs ``expecttest`` installed, and may change with any release.
+# private: it needs ``expecttest`` installed, and may change with any release. We start pytest from
+# a ``launch`` of one rank, so that it runs only once even if this lesson runs under ``torchrun``.
 
 import inspect
 import os
@@ -209,6 +210,8 @@ import sys
 import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
+
+from everyrank import check, current_device, figures, launch
 
 CHECKS = """
 from __future__ import annotations
@@ -224,15 +227,16 @@ from torch.testing import assert_close
 """
 functions: list[Any] = [check_collectives, problem, check_compiled_ddp, check_fsdp, rank_setup]
 CHECKS += "\n".join(map(inspect.getsource, functions))
-FIRST = os.environ.get("RANK", "0") == "0"  # Under torchrun, only rank 0 runs pytest.
 
 
-def run_pytest(**files: str) -> dict[str, tuple[str, str]]:
+def run_pytest(files: dict[str, str]) -> dict[str, tuple[str, str]]:
     """Print and return each test's outcome and message."""
     job = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(job)}
     env["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n.startswith("lo"))
     env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Whatever else is installed only costs time.
+    if current_device().type == "cpu":
+        env["PYTORCH_TESTING_DEVICE_ONLY_FOR"] = "cpu"
     with tempfile.TemporaryDirectory() as folder:
         for name, text in {"checks": CHECKS, **files}.items():
             Path(folder, f"{name}.py").write_text(text)
@@ -249,11 +253,10 @@ def run_pytest(**files: str) -> dict[str, tuple[str, str]]:
     return results
 
 
-if FIRST:
-    results = run_pytest(test_original=ORIGINAL, test_ported=PORTED)
-    assert all(outcome in ("passed", "skipped") for outcome, _ in results.values()), results
-    for name in ("collectives", "compiled_ddp", "fsdp"):
-        assert results[f"test_{name}_cpu"][0] == "passed", results
+(results,) = launch(run_pytest, {"test_original": ORIGINAL, "test_ported": PORTED}, world_size=1)
+assert all(outcome in ("passed", "skipped") for outcome, _ in results.values()), results
+for name in ("collectives", "compiled_ddp", "fsdp"):
+    assert results[f"test_{name}_cpu"][0] == "passed", results
 
 # %%
 # Without two CUDA devices the original is skipped, and pytest is content. The port ran on two real
@@ -305,13 +308,14 @@ def test_broadcast(device):
     assert x.tolist() == [7, 0]
 """
 
-if FIRST:
-    results = run_pytest(test_yours=YOURS)
-    for name in ("collectives", "compiled_ddp", "fsdp"):
-        assert results[f"test_{name}[cpu]"][0] == "passed", results
-    message = results["test_broadcast[cpu]"][1].splitlines()
-    assert "Rank 1 of 2" in message[0], message
-    print("", message[0], *(line for line in message if "At index" in line), sep="\n")
+(results,) = launch(run_pytest, {"test_yours": YOURS}, world_size=1)
+failed = [name for name, (outcome, _) in results.items() if outcome not in ("passed", "skipped")]
+assert all(name.startswith("test_broadcast") for name in failed), results
+for name in ("collectives", "compiled_ddp", "fsdp"):
+    assert results[f"test_{name}[cpu]"][0] == "passed", results
+message = results["test_broadcast[cpu]"][1].splitlines()
+assert "Rank 1 of 2" in message[0], message
+print("", message[0], *(line for line in message if "At index" in line), sep="\n")
 
 # %%
 # The failure names the rank and shows the values, as pytest does in one process. A hang fails too,
@@ -416,8 +420,6 @@ def stand_ins() -> dict[str, list[list[bool]]]:
     on_threads(None)  # The decorator expects a method.
     return found
 
-
-from everyrank import check, current_device, figures, launch
 
 [verdicts] = launch(stand_ins, world_size=1, device="cpu", explain=False)
 verdicts["2 processes"] = launch(try_each, device="cpu")
