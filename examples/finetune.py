@@ -114,7 +114,8 @@ def my_loss(model: Any, batch: torch.Tensor) -> torch.Tensor:
 
 def mean_of_ranks(value: torch.Tensor) -> float:
     total = value.detach().clone()
-    dist.all_reduce(total)
+    if dist.get_world_size() > 1:
+        dist.all_reduce(total)
     return total.item() / dist.get_world_size()
 
 
@@ -177,10 +178,11 @@ def memory_now(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, int]:
     tensors = [tensor for p in model.parameters() for tensor in (p, p.grad) if tensor is not None]
     tensors += [tensor for state in optimizer.state.values() for tensor in state.values()]
     local = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
-    if current_device().type == "cpu":
+    vendor = torch.get_device_module(current_device())
+    if hasattr(vendor, "memory_reserved"):
+        used = vendor.memory_reserved()
+    else:  # The CPU, or a device that shares its memory, such as Apple's GPU.
         used = psutil.Process().memory_info().rss
-    else:
-        used = torch.accelerator.memory_reserved()
     return {"state_bytes": sum(tensor.nbytes for tensor in local), "process_bytes": used}
 
 
@@ -199,7 +201,9 @@ def main() -> None:
     passages, held_out = cut_passages(tokenizer(text, verbose=False).input_ids, flags)
     run = open_run(flags, text)
 
-    if flags.ddp:
+    if ranks == 1:  # Nothing to share. DDP would still communicate, which Apple's GPU can't.
+        model = model.to(device)
+    elif flags.ddp:
         model = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
     else:
         model = shard(model)
