@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from everyrank import DeadlockError, check, current_device, figures, launch
+from everyrank import DeadlockError, check, current_device, figures, init_distributed, launch
 
 STEPS, BATCH = 30, 12  # BATCH counts the samples of all ranks together.
 torch.manual_seed(0)
@@ -264,6 +264,7 @@ def die() -> None:
 
 
 def sabotage(path: Path, attempt: int, run: Run) -> bool:
+    dist.barrier()  # An accelerator may only have queued the step. Log it once it is done.
     if dist.get_rank() == 0:
         remains = path.with_suffix(".unfinished").exists()
         with path.with_suffix(".log").open("a") as log:
@@ -279,20 +280,12 @@ def sabotage(path: Path, attempt: int, run: Run) -> bool:
 
 
 # %%
-# ``main`` is what your ``train.py`` would hold. Ranks find each other by leaving their addresses in
-# a *store*, here a file, and each attempt gets a new one.
+# ``main`` is what your ``train.py`` would hold, with the helper of :lesson:`devices` for its setup.
 
 
 def main(job: Path, device_type: str) -> None:
     attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
-    if device_type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device_type),
-        init_method=(job / f"store-{attempt}").as_uri(),
-        rank=rank,
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
+    init_distributed(device_type)
     path = job / "checkpoint.pt"
     torch.save(train(path, partial(sabotage, path, attempt)), job / f"result-{rank}.pt")
     dist.barrier()
@@ -301,9 +294,9 @@ def main(job: Path, device_type: str) -> None:
 
 # %%
 # The option that matters below is ``--max-restarts``. The rest is scaffolding: ``main`` lives in a
-# cell, so it travels as a pickle, and the job meets through files, so that it opens no port to the
-# network. We start it from a ``launch`` of one rank, so that there is only one job even if this
-# lesson itself runs under ``torchrun``. Three rounds of importing torch take a while.
+# cell, so it travels as a pickle. We start the job from a ``launch`` of one rank, so that there is
+# only one even if this lesson itself runs under ``torchrun``. Three rounds of importing torch take
+# a while.
 
 import socket
 import subprocess
@@ -373,12 +366,13 @@ figures.show(
 #
 # .. warning::
 #
-#    The store that ``torchrun`` provides outlives a restart, so a new rank
+#    Ranks find each other by leaving their addresses in a *store*. The one that ``torchrun``
+#    provides outlives a restart, so a new rank
 #    `can read a dead rank's address <https://github.com/pytorch/pytorch/issues/135712>`_ and fail
-#    to connect. Naming a store after the attempt works on one machine, but each machine counts its
-#    own restarts. On several, call plain ``init_process_group()``, and run ``torchrun`` with
-#    ``--rdzv-backend c10d`` and ``TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1``. Rank 0 then opens a new
-#    store for each attempt.
+#    to connect. So we ran ``torchrun`` with ``--rdzv-backend c10d`` and
+#    ``TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1``: rank 0 then opens a new store for each attempt. On
+#    several machines, also call plain ``init_process_group()``. The helper files its addresses
+#    under the number of the attempt, and each machine counts its own restarts.
 #
 # Stopping on a warning
 # ---------------------
@@ -415,9 +409,12 @@ def preempted(path: Path, agree: bool, dropout: float = 0.2) -> State:
         signal.signal(signal.SIGTERM, previous)
 
 
-if not dist.is_torchelastic_launched():  # There, nothing would stop the hang.
+# Under torchrun, srun or mpirun, every launch reuses the job's processes, and can't stop a hang.
+if launch(os.getpid, device="cpu") == launch(os.getpid, device="cpu"):
+    print("Left out, because it would hang this job. Run the lesson with python to see it.")
+else:
     try:
-        launch(preempted, folder / "alone.pt", False)
+        launch(preempted, folder / "alone.pt", False, device="cpu")  # Where hangs are explained.
     except DeadlockError as error:
         print(str(error).splitlines()[0])
     else:
@@ -445,8 +442,8 @@ print(f"Both ranks stopped at step {WARNED_AT}. Resumed, they reach the unbroken
 # The same goes for any reason to save that ranks can see differently, such as the clock. On an
 # accelerator, reading the flag makes the CPU wait for the device, so you may look only every few
 # steps. When ``torchrun`` itself gets ``SIGTERM``, it passes it on to its ranks, kills them after
-# ``--shutdown-timeout`` seconds (30 by default), and restarts nothing. A step and a save must fit
-# in both that and the cluster's grace time.
+# 30 seconds, and restarts nothing. (PyTorch 2.14 has ``--shutdown-timeout`` to change that time,
+# and 2.11 doesn't.) A step and a save must fit in both that and the cluster's grace time.
 #
 # Resuming with fewer ranks
 # -------------------------
@@ -457,11 +454,13 @@ print(f"Both ranks stopped at step {WARNED_AT}. Resumed, they reach the unbroken
 # position in samples of the whole job, which means the same to any number of ranks. We stop three
 # ranks, and resume on three or on two. Which runs end where three unbroken ranks would?
 
+# Saved generators fit one type of device, so the two ranks must use the type that three get.
+device_type = launch(current_device, world_size=3)[0].type
 for ranks, dropout in [(3, 0.2), (2, 0.0), (2, 0.2)]:
     path = folder / f"{ranks}-{dropout}.pt"
     on_three = launch(lambda p: history(Run(p))[-1], dropout, world_size=3)[0]
     launch(preempted, path, True, dropout, world_size=3)
-    gap = (launch(finish, path, dropout, world_size=ranks)[0] - on_three).norm()
+    gap = (launch(finish, path, dropout, world_size=ranks, device=device_type)[0] - on_three).norm()
     assert (gap > 0.01) if ranks == 2 and dropout else (gap < 1e-10), gap
     verdict = "equal up to rounding" if gap < 1e-10 else "different weights"
     print(f"from 3 ranks to {ranks}, dropout {dropout}: {verdict}")
