@@ -72,7 +72,10 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     transformers.utils.logging.disable_progress_bar()
     try:
         # Small updates would be rounded away in the bfloat16 in which weights are often stored.
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        # Its kernels from the hub exist for some devices only, and it raises on the others.
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_kernels=False
+        )
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         sys.exit(f"error: --model {name} is no causal language model's name or folder:\n{error}")
