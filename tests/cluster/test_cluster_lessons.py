@@ -1,11 +1,12 @@
-"""Lessons on two machines print what their notebooks, which were made on one, hold."""
+"""Lessons under a cluster's launchers print what their notebooks hold, or say why they can't."""
 
 import configparser
 import re
 
 import nbformat
 import pytest
-from machines import finish, torchrun
+from machines import Machine, finish, need, torchrun
+from test_cluster_slurm import login  # noqa: F401
 
 from everyrank._lessons import ROOT, find_lesson
 
@@ -34,3 +35,38 @@ def test_a_lesson_gives_the_results_of_one_machine(pair, root, name, ranks_each,
     assert len(expected) > 5
     assert [line for line in expected if line not in printed] == [], printed
     assert pair[1].bytes_sent() > 100_000
+
+
+@pytest.fixture
+def start(request, root, launcher):
+    """Start a lesson on some ranks of ``launcher``."""
+
+    def on(machine, *command):
+        return lambda name, ranks: machine.start(
+            *command, "-n", ranks, "python", find_lesson(name).script
+        )
+
+    if launcher == "srun":
+        yield on(request.getfixturevalue("login"), "srun")
+        return
+    need("openmpi-bin", "mpirun")
+    with Machine(root, "node0", {"node0": "127.0.0.1"}) as machine:
+        yield on(machine, "mpirun", "--allow-run-as-root", "--oversubscribe")
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
+def test_hangs_says_why_it_does_not_run(start):
+    assert "would hang this job. Run it with python." in start("hangs", 2).finish(status=1)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun"])
+def test_fault_tolerance_on_two_ranks_asks_for_a_third(start):
+    log = start("fault_tolerance", 2).finish(status=1)
+    assert "Left out, because it would hang this job." in log and "Run `mpirun -n 3 " in log, log
+
+
+@pytest.mark.parametrize("launcher", ["srun"])
+def test_fault_tolerance_on_three_ranks_leaves_out_only_its_hang(start):
+    log = start("fault_tolerance", 3).finish()
+    assert "Left out, because it would hang this job." in log, log
+    assert "exactly the unbroken run's weights" in log and "exercise is still open" in log, log
