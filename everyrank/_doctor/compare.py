@@ -72,7 +72,8 @@ def merge(cards: dict[int, Card], world_size: int, timeout: float) -> Report:
         if len(ranks) > 1:
             report.problem(
                 f"One device on {cards[ranks[0]]['host']} is shared by {name_ranks(ranks)}. NCCL "
-                "refuses that with 'Duplicate GPU detected'.",
+                "refuses that with 'Multiple Ranks are using the same GPU/Partition', or in older "
+                "versions 'Duplicate GPU detected'.",
                 "Start one torchrun on each machine, with no more ranks than it has devices, or "
                 "give each its own CUDA_VISIBLE_DEVICES. Other launchers must set LOCAL_RANK.",
                 blocks=True,

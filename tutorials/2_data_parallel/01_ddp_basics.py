@@ -239,17 +239,25 @@ def train_by_hand() -> Weights:
     return model.state_dict()
 
 
-for weights in launch(train_by_hand):
+def train_with_data_parallel() -> Weights:
+    model = make_model().to(current_device())
+    fit(nn.DataParallel(model), inputs.to(current_device()), targets.to(current_device()))
+    return model.state_dict()
+
+
+others = launch(train_by_hand)
+# DataParallel takes any accelerators that it sees, but splits with a function that only CUDA has.
+if not torch.accelerator.is_available() or torch.cuda.is_available():
+    others += launch(train_with_data_parallel, world_size=1)
+for weights in others:
     assert_close(weights, reference.state_dict())
-print("By hand, with DDP and in one process: the same weights.")
+print("Every way of training gives the weights of one process.")
 
 # %%
-# DDP improves on this loop by packing gradients into a few large *buckets*, and sending each as
-# soon as it is full. :lesson:`ddp_from_scratch` builds that.
-#
-# With ``DataParallel`` you would call ``fit(nn.DataParallel(model), inputs, targets)`` in one
-# process, and it would split each batch itself. We don't run that, because it splits with a
-# function that only CUDA has. On the CPU it just calls the model, which would show nothing.
+# ``DataParallel`` gets the whole batch, in one process, and splits it itself. With fewer than two
+# GPUs it just calls the model. For a model like ours, with no dropout or BatchNorm, the three
+# differ only in speed. DDP improves on the loop above by packing gradients into a few large
+# *buckets*, and sending each as soon as it is full. :lesson:`ddp_from_scratch` builds that.
 #
 # A slow rank slows them all
 # --------------------------
