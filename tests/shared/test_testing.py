@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -286,33 +285,6 @@ def test_a_module_that_only_pytest_can_import(tmp_path, method):
     assert "Rank 0 of 1 raised AssertionError: assert 3 == 4" in results["test_it"][1]
 
 
-@pytest.mark.slow
-def test_each_rank_gets_a_device_of_a_plug_in_accelerator(tmp_path):
-    tests = """
-        import pytest, torch.distributed as dist
-
-        @pytest.mark.parametrize("n", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3)])
-        def test_it(device, n):
-            toy = f"toy:{dist.get_rank()}", "toyccl"
-            print(device.type, "ran")
-            assert (str(device), dist.get_backend()) in [("cpu", "gloo"), toy]
-    """
-    files = {
-        "test_it.py": tests,
-        "toy_plugin.py": (Path(__file__).parents[1] / "launch/programs/toy_plugin.py").read_text(),
-        "toy-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: toy\nVersion: 1\n",
-        "toy-1.dist-info/entry_points.txt": "[torch.backends]\ntoy = toy_plugin:load\n",
-    }
-    results = run_project(tmp_path, files, EVERYRANK_DEVICE="", TOY_LOG=str(tmp_path / "log"))
-    for name, outcome, phrase in [
-        ("cpu-3", "passed", "cpu ran"),
-        ("accelerator-2", "passed", "toy ran"),
-        ("accelerator-3", "skipped", "needs 3 toy device(s), and this machine has 2"),
-    ]:
-        found, text = results[f"test_it[{name}]"]
-        assert found == outcome and phrase in text, text
-
-
 @pytest.mark.ranks(2)
 def test_each_rank_gets_its_own_device(device):
     assert device == current_device()
@@ -342,27 +314,17 @@ def test_ranks_refuses_to_run_inside_a_job(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend", "marker", "reason"),
-    [
-        ("cuda", "nccl", pytest.mark.ranks(2), None),
-        ("xpu", "xccl", pytest.mark.ranks(3), "needs 3 xpu device(s), and this machine has 2"),
-        ("xpu", "xccl", pytest.mark.min_accelerators(2), None),
-        ("cuda", "nccl", pytest.mark.min_accelerators(3), "needs 3 cuda device(s), and this"),
-        ("mps", None, pytest.mark.ranks(1), None),
-        ("mps", None, pytest.mark.ranks(2), "no backend for collectives on mps"),
-        ("cuda", "nccl", pytest.mark.min_backend_version(nccl=(2, 9, 1)), None),
-        ("cuda", "nccl", pytest.mark.min_backend_version(nccl=(2, 10)), "2.10, and found 2.9.1"),
-        ("xpu", "xccl", pytest.mark.min_backend_version(nccl=(2, 10)), None),
-    ],
+    ("oldest", "reason"), [((2, 9, 1), None), ((2, 10), "needs nccl 2.10, and found 2.9.1")]
 )
-def test_skips_on_a_simulated_machine_with_two_devices(monkeypatch, kind, backend, marker, reason):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+def test_an_older_nccl_is_a_skip(monkeypatch, oldest, reason):
+    """The other skips are tested on the simulator, whose backend isn't NCCL."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 9, 1, "suffix"))
-    monkeypatch.setattr(accelerator, "collective_backend", lambda _: backend)
+    monkeypatch.setattr(accelerator, "collective_backend", lambda _: "nccl")
+    found = None
     try:
-        testing._skip_unless_capable(item_with(marker), kind)
+        testing._skip_unless_capable(item_with(pytest.mark.min_backend_version(nccl=oldest)), "cuda")
     except pytest.skip.Exception as skipped:
-        assert reason is not None and reason in str(skipped)
-    else:
-        assert reason is None
+        found = str(skipped)
+    assert found == reason

@@ -49,7 +49,7 @@ def _compile(library):
         *(f"-L{torch / 'lib'}", f"-Wl,-rpath,{torch / 'lib'}"),
         *("-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"),
     ]
-    texts = [path.read_text() for path in sorted(SOURCES.glob("*.cpp")) + [SOURCES / "sim.h"]]
+    texts = [path.read_text() for path in [*sorted(SOURCES.glob("*.cpp")), SOURCES / "sim.h"]]
     digest = hashlib.sha256(repr([command, version("torch"), texts]).encode()).hexdigest()
     stamp, fresh = library.with_suffix(".sha256"), library.with_suffix(".new")
     if library.exists() and stamp.exists() and stamp.read_text() == digest:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -35,5 +36,24 @@ def on_sim(simulator, python, child_environment):
 
     def run(*python_args, timeout=120, **variables):
         return python(*python_args, each=[base | variables], timeout=timeout)[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def suite_on_sim(on_sim, tmp_path_factory):
+    """Run pytest on the simulator. Return each test's outcome, and what was said about it."""
+
+    def run(*arguments, **variables):
+        report = tmp_path_factory.mktemp("pytest") / "report.xml"
+        options = [f"--junitxml={report}", "--noconftest", "-p", "no:cacheprovider", "--color=no"]
+        plugins = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "everyrank.testing"}
+        done = on_sim("-m", "pytest", *options, *arguments, timeout=300, **plugins | variables)
+        assert done.returncode in (0, 1), done.stdout + done.stderr
+        results = {}
+        for case in ElementTree.parse(report).iter("testcase"):
+            outcome = case[0].tag if len(case) else "passed"
+            results[case.get("name")] = outcome, "\n".join(case.itertext())
+        return results
 
     return run

@@ -1,6 +1,6 @@
 // simccl: a backend with NCCL's rules and NCCL's queueing, whose bytes travel over Gloo.
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-#include <unistd.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include <map>
 #include <set>
@@ -19,7 +19,7 @@ using TensorLists = std::vector<Tensors>;
 class Queued final : public Work {
  public:
   Queued(Tasks tasks, Tensors outputs, c10::Device device, bool barrier = false)
-      : tasks_(std::move(tasks)), outputs_(std::move(outputs)), device_(device), barrier_(barrier) {}
+      : tasks_(tasks), outputs_(outputs), device_(device), barrier_(barrier) {}
 
   bool isCompleted() override { return finished(tasks_); }
   Tensors result() override { return outputs_; }
@@ -242,7 +242,7 @@ class SimCCL final : public Backend {
     // Collectives keep their order, and so do the messages in each direction to each peer.
     auto& lane = lanes_[{call.peer, call.sending}];
     if (!lane) lane = std::make_shared<Lane>();
-    auto task = enqueue(lane, std::move(call.uses), [gloo = gloo_, start] { start(**gloo)->wait(); });
+    auto task = enqueue(lane, call.uses, [gloo = gloo_, start] { start(**gloo)->wait(); });
     if (batch_) batch_->push_back(task);
     auto work = c10::make_intrusive<Queued>(Tasks{task}, call.outputs, *call.device, call.barrier);
     if (async) return work;
@@ -285,5 +285,12 @@ class SimCCL final : public Backend {
   std::optional<Tasks> batch_;
   uint64_t sequence_ = 0;
 };
+
+// DDP warns about a device that has no timer for its statistics.
+struct NoTimer final : Timer {
+  explicit NoTimer(c10::Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+C10_REGISTER_TYPED_CLASS(TimerRegistry, kSim, NoTimer)
 
 }  // namespace sim

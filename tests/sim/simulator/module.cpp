@@ -1,5 +1,6 @@
 // The extension module. It is one translation unit, because parsing PyTorch's headers is most of
 // the build's time.
+#include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.cpp"
@@ -19,7 +20,7 @@ PYBIND11_MODULE(_sim_native, m) {
   m.def("physical_index", [](int index) { return physical_index(index); });
   m.def("default_generator", [](int index) { return default_generator(index); });
   m.def("seed_all", seed_all);
-  m.def("finish_all", [](int limit_ms) { finish(all_tasks(), std::chrono::milliseconds(limit_ms)); });
+  m.def("finish_all", [](std::chrono::milliseconds limit) { finish(all_tasks(), limit); });
   m.def("simccl", [](BackendPtr gloo, c10::intrusive_ptr<Store> store) -> BackendPtr {
     return c10::make_intrusive<SimCCL>(gloo, store);
   });
