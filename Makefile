@@ -30,6 +30,7 @@ NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton sphinx-de
 # After the checkers come the packages whose types mypy reads.
 NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client nbclient nbformat sphinx transformers
 NEEDS.test := $(NEEDS.docs) nbval pytest-xdist transformers
+NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat
 NEEDS.test-package := hatchling nbformat
@@ -46,7 +47,17 @@ REAL_DATA := tests/lessons/test_lessons_on_real_data.py
 SOURCE := $(wildcard everyrank tutorials examples tools benchmarks docs/conf.py conftest.py)
 BENCHMARKS := $(filter-out _%,$(sort $(basename $(notdir $(wildcard benchmarks/*.py)))))
 
-.PHONY: help run lab test test-slow test-cluster test-package test-site lint notebooks docs serve bench
+ifeq ($(origin CXX),default)
+CXX := c++
+endif
+# Lessons that count the devices, or that carry a model from one number of ranks to another.
+COUNT_MATTERS := devices ddp_basics sharded_checkpoints putting_it_together testing_on_any_device fault_tolerance
+CORE := ddp_basics object_collectives cifar_training
+notebooks_of = $(foreach name,$(1),notebooks/*/[0-9][0-9]_$(name).ipynb)
+ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \
+  $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.fallbacks
+
+.PHONY: help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks docs serve bench
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -64,6 +75,19 @@ lab: $(HAVE)/lab ## Open the notebooks in JupyterLab
 test: lint $(HAVE)/test ## Run lint, types, unit tests and all notebooks
 	$(BIN)/python -m tools.notebooks --check
 	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval tests notebooks
+
+test-sim: ## Run the lessons and the trainer on a simulated accelerator (needs a C++ compiler)
+ifeq ($(shell command -v $(CXX)),)
+	@echo "Skipping test-sim: there is no C++ compiler named $(CXX). Install one, or name it in CXX."
+else
+	CXX="$(CXX)" $(BIN)/python tests/sim/build.py build/sim
+	CXX="$(CXX)" $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m sim tests/sim
+	SIM_DEVICES=8 $(ON_SIM) notebooks
+	SIM_DEVICES=2 $(ON_SIM) $(call notebooks_of,$(COUNT_MATTERS))
+	SIM_DEVICES=1 $(ON_SIM) $(call notebooks_of,$(COUNT_MATTERS))
+	SIM_DEVICES=1 EVERYRANK_SHARE_DEVICES=1 $(ON_SIM) $(call notebooks_of,$(CORE))
+test-sim: $(HAVE)/test-sim
+endif
 
 test-slow: $(HAVE)/test ## Run the full-size and long tests, which `make test` leaves out
 	$(GENERATED) $(BIN)/python -m pytest -q -m slow --ignore $(REAL_DATA) tests

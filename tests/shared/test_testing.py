@@ -324,7 +324,9 @@ def test_an_older_nccl_is_a_skip(monkeypatch, oldest, reason):
     monkeypatch.setattr(accelerator, "collective_backend", lambda _: "nccl")
     found = None
     try:
-        testing._skip_unless_capable(item_with(pytest.mark.min_backend_version(nccl=oldest)), "cuda")
+        testing._skip_unless_capable(
+            item_with(pytest.mark.min_backend_version(nccl=oldest)), "cuda"
+        )
     except pytest.skip.Exception as skipped:
         found = str(skipped)
     assert found == reason

@@ -44,7 +44,7 @@ def on_sim(simulator, python, child_environment):
 def suite_on_sim(on_sim, tmp_path_factory):
     """Run pytest on the simulator. Return each test's outcome, and what was said about it."""
 
-    def run(*arguments, **variables):
+    def run(*arguments, numbered=False, **variables):
         report = tmp_path_factory.mktemp("pytest") / "report.xml"
         options = [f"--junitxml={report}", "--noconftest", "-p", "no:cacheprovider", "--color=no"]
         plugins = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "everyrank.testing"}
@@ -53,7 +53,8 @@ def suite_on_sim(on_sim, tmp_path_factory):
         results = {}
         for case in ElementTree.parse(report).iter("testcase"):
             outcome = case[0].tag if len(case) else "passed"
-            results[case.get("name")] = outcome, "\n".join(case.itertext())
+            name = len(results) if numbered else case.get("name")  # Cells share names.
+            results[name] = outcome, "\n".join(case.itertext())
         return results
 
     return run

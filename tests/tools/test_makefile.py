@@ -81,7 +81,7 @@ def test_a_lesson_gets_only_what_it_uses(clone):
 
 
 def test_every_need_is_pinned_and_every_pin_is_needed(clone):
-    needs = would_install(clone, *TARGETS)
+    needs = would_install(clone, *TARGETS, "CXX=sh")
     assert needs <= PINS.keys()
     project = (ROOT / "pyproject.toml").read_text()
     assert [name for name in PINS if name not in needs and f'"{name}>=' not in project] == []
@@ -101,6 +101,14 @@ def test_an_unknown_build_is_refused_with_the_choices(clone, build):
     output = make(clone, "run", f"TORCH={build}", fails=True)
     assert f"TORCH='{build}' is no build of PyTorch. Choose from: cpu, rocm, xpu" in output
     assert not (clone / ".venv").exists()
+
+
+def test_without_a_compiler_the_simulator_is_skipped_with_the_reason(clone):
+    output = make(clone, "test-sim", "CXX=no-such-compiler")
+    assert output.startswith("Skipping test-sim: there is no C++ compiler named no-such-compiler.")
+    assert not (clone / ".venv").exists()
+    plan = make(clone, "-n", "test-sim", "CXX=sh")
+    assert "Skipping" not in plan and re.findall(r"SIM_DEVICES=(\d)", plan) == list("8211")
 
 
 def test_an_environment_follows_the_targets_the_pins_and_the_build(clone):

@@ -190,8 +190,8 @@ def test_a_future_is_done_at_once_and_only_a_wait_holds_up_the_stream(tmp_path):
 def test_an_error_surfaces_at_the_read(tmp_path):
     group = dist.new_group(timeout=timedelta(seconds=2))
     x, release = ones(), hold_back_rank_1(tmp_path)
+    dist.all_reduce(x, group=group)
     if dist.get_rank() == 0:
-        dist.all_reduce(x, group=group)
         with pytest.raises(RuntimeError, match="Timed out"):
             ones().tolist()
         release()
