@@ -28,7 +28,10 @@ ON_PURPOSE = {
         ASKED: "it compares processes with threads and a fake group",
     },
     "multi_node": {"launch(run_agents": "its two pretended machines would both claim device 0"},
-    "fault_tolerance": {ASKED: "it provokes a hang, to show the explanation"},
+    "fault_tolerance": {
+        ASKED: "it provokes a hang, to show the explanation",
+        "device=device_type": "two ranks resume on the type of device that three saved on",
+    },
     "capacity_planning": {
         "rehearse(": "a rehearsal has fake tensors, and is checked against the CPU's profiler"
     },
