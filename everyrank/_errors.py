@@ -37,6 +37,9 @@ class DeadlockError(RuntimeError):
 
     __module__ = "everyrank"
 
+    culprits: tuple[int, ...] = ()
+    """The ranks that left the common sequence of calls, if the evidence shows which."""
+
 
 class JobTimeout(DeadlockError, TimeoutError):
     """A job ran past its ``timeout``. Whether it hung is unknown, so either handler catches it."""

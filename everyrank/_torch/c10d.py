@@ -75,6 +75,10 @@ class Call(NamedTuple):
     tag: int | None
     shares: list[tuple[int, int]]
     """For all-to-all, the elements sent to each rank and received from it."""
+    timeout: timedelta | None
+    """A monitored barrier's own."""
+    in_memory_order: bool
+    """Whether Gloo takes the tensor's memory as it lies, without a look at its strides."""
 
 
 def intercept(
@@ -83,6 +87,7 @@ def intercept(
     on_work_wait: Callable[[dist.Work, timedelta, Proceed], Any],
     on_tensor_wait: Callable[[torch.Tensor, Proceed], Any],
     on_future_wait: Callable[[Proceed], Any],
+    on_default_group: Callable[[dist.ProcessGroup], object],
 ) -> contextlib.ExitStack:
     """Route PyTorch's calls through these functions, until the result is closed."""
     undo = contextlib.ExitStack()
@@ -118,6 +123,12 @@ def intercept(
         proceed = functools.partial(real_new_group, *args, **kwargs)
         return on_new_group(given.get("ranks"), members_only, sys._getframe().f_back, proceed)
 
+    def set_default(group: dist.ProcessGroup | None) -> None:
+        real_set_default(group)
+        if group is not None:
+            on_default_group(group)
+
+    real_set_default = patch(dist.distributed_c10d, "_update_default_pg", set_default)
     real_work_wait = patch(dist.Work, "wait", work_wait)
     real_future_wait = patch(torch._C.Future, "wait", future_wait)
     real_new_group = patch(dist.distributed_c10d, "_new_group_with_tag", new_group)
@@ -167,6 +178,8 @@ def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
             named.get("dst", named.get("src")),
             named.get("tag"),
             shares,
+            timedelta(milliseconds=named["timeout"]) if "wait_all_ranks" in named else None,
+            name in ("allreduce_", "broadcast_", "reduce_"),
         )
         return on_call(call, sys._getframe().f_back, proceed)
 

@@ -2,14 +2,18 @@
 
 import functools
 import os
+import re
+from collections.abc import Iterable
 from importlib.util import find_spec
 from types import FrameType
+from typing import Any
 
 DDP_BACKWARD = "DDP's backward pass"
 DDP_FORWARD = "DDP's forward pass"
 DDP_BUFFERS = "DDP's forward pass to share buffers"
 DDP_CONSTRUCTOR = "DDP's constructor"
 FSDP, DTENSOR, STATE_DICT = "FSDP", "DTensor", "the gathering of a state dict"
+RECOMPUTATION = "activation checkpointing, in the backward pass"
 
 PARTS = {
     "distributed/algorithms/ddp_comm_hooks/": DDP_BACKWARD,
@@ -47,9 +51,44 @@ def role(file: str, name: str) -> tuple[str | None, str | None]:
     path = torch_path(file)
     if path == "distributed/distributed_c10d.py":
         return None if name.startswith("_") else name, None
+    if path == "utils/checkpoint.py":
+        return None, RECOMPUTATION if name in ("recompute_fn", "backward") else None
     if path == "nn/parallel/distributed.py":
         return None, DDP_METHODS.get(name)
     return None, next((part for prefix, part in PARTS.items() if path.startswith(prefix)), None)
+
+
+def is_in(frame: FrameType, path: str, name: str) -> bool:
+    return frame.f_code.co_name == name and torch_path(frame.f_code.co_filename) == path
+
+
+def fsdp_unit(frames: Iterable[FrameType]) -> str | None:
+    """Name the module whose parameters FSDP2 is gathering."""
+    for frame in frames:
+        if is_in(frame, "distributed/fsdp/_fully_shard/_fsdp_param_group.py", "unshard"):
+            return frame.f_locals["self"]._module_fqn or None
+    return None
+
+
+def ddps_being_built(frames: Iterable[FrameType]) -> list[Any]:
+    built = (frame for frame in frames if is_in(frame, "nn/parallel/distributed.py", "__init__"))
+    return [frame.f_locals["self"] for frame in built]
+
+
+def without_gradient(ddp: Any) -> list[str]:
+    """Name what DDP's reducer still waits for. This blocks while a thread is inside DDP."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError as error:  # Its message is the only place that has them.
+        if found := re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error)):
+            names = [
+                name
+                for name, parameter in ddp.module.named_parameters()
+                if parameter.requires_grad and name not in ddp.parameters_to_ignore
+            ]
+            missing = set(map(int, found[1].split()))
+            return [name for index, name in enumerate(names) if index in missing]
+    return []
 
 
 def runs_backward(frame: FrameType) -> bool:

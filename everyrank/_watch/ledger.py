@@ -1,9 +1,12 @@
 """One rank's account of the operations that it has begun, and of those that it waits for."""
 
 import contextlib
+import sys
 import threading
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from everyrank._torch.c10d import sender_of
@@ -35,6 +38,10 @@ class Pending(NamedTuple):
     work: Any
     outputs: list[int]
     """The addresses of its results, by which a functional collective is waited for."""
+    must_be_kept: bool
+    """Whether the operation is abandoned if the program drops its handle."""
+    group: Callable[[], object]
+    """A weak reference to its group."""
 
 
 class Ledger:
@@ -47,10 +54,15 @@ class Ledger:
         self.latest: deque[Op] = deque(maxlen=_REMEMBERED)
         self.last_on: dict[Series, Op] = {}
         self.pending: dict[int, Pending] = {}
+        self.handed_out = 0
         self.waiting: dict[int, list[Op]] = {}
         """By thread. An empty list stands for any of the pending collectives."""
         self.communicators: set[int] = set()
         self.refused: Op | None = None
+        self.dropped: Op | None = None
+        self.world, self.in_job, self.renumbered = 0, True, False
+        """The default group's number, and whether its ranks are those of the job."""
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self.begun = self.changes = 0
         self.recorded: list[Op] | None = None
         self.spans: list[tuple[str, float, float]] = []
@@ -60,6 +72,7 @@ class Ledger:
         thread = threading.get_ident()
         with self.lock:
             self.sweep(everything=False)
+            self.check_handle()
             op.index, op.order, op.start = self.counts.get(op.series, 0), self.begun, now()
             self.begun += 1
             self.counts[op.series] = op.index + 1
@@ -82,9 +95,12 @@ class Ledger:
             if self.recorded and op in self.recorded:
                 self.recorded.remove(op)
 
-    def track(self, op: Op, work: Any, outputs: list[int]) -> None:
+    def track(self, entry: Pending) -> None:
+        op, work = entry.op, entry.work
         with self.lock:
-            self.pending[id(work)] = Pending(op, work, outputs)
+            self.pending[id(work)] = entry
+            if entry.must_be_kept:
+                self.handed_out = id(work)
         if self.recorded is not None:
             # Gloo has no future for messages or reduce-scatter. Those end when they are waited for.
             with contextlib.suppress(RuntimeError):
@@ -113,6 +129,16 @@ class Ledger:
                     break
             for entry in ended:
                 self.finish(entry)
+
+    def check_handle(self) -> None:
+        """See whether the program has kept the last handle that it got."""
+        entry = self.pending.get(self.handed_out)
+        if entry is None or entry.op.series in self.broken:  # Its wait has failed.
+            return
+        # With threads, a handle may still be on its way to the caller.
+        alone = self.communicators == {threading.get_ident()}
+        if entry.must_be_kept and alone and sys.getrefcount(entry.work) <= 2:
+            self.dropped = self.dropped or entry.op
 
     def history(self) -> list[Op]:
         ops = [*self.latest, *self.last_on.values(), *(entry.op for entry in self.pending.values())]

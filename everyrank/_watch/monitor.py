@@ -9,19 +9,20 @@ import dataclasses
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from types import FrameType
 
-from everyrank._torch.source import WAITS_IN_CPP, torch_path
+from everyrank._torch import source
 from everyrank._watch.channel import Channel
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.records import ANY_RANK, Op, State
-from everyrank._watch.sites import find_site, other_threads, owner, with_source
+from everyrank._watch.sites import find_site, other_threads, owner, stack_of, with_source
 
 THREAD_NAME = "everyrank"
 _REPORT_ANYWAY = 1.0
 # A thread that may be waiting in C++ is taken to, once it has used no processor time for this long.
 _IDLE_SECONDS = 0.7
+# A daemon thread with only their code in it serves the others, and never calls the program's.
+_HELPERS = {"torch", "tqdm", "multiprocessing", "logging"}
 _JOINING = {"Thread.join", "_shutdown", "Future.result"}
 
 
@@ -38,6 +39,7 @@ class Monitor:
         """Say that the program has ended. From now on, only questions are answered."""
         with self.posting:
             self.returned = True
+            self.ledger.check_handle()
             self._post(self._state(None))
 
     def _run(self) -> None:
@@ -68,6 +70,7 @@ class Monitor:
         with book.lock:
             state = State(list(book.counts.items()), set(book.broken), set(book.rejected))
             state.refused, state.returned, state.answers = book.refused, self.returned, question
+            state.dropped, state.renumbered = book.dropped, book.renumbered
             pending = [entry.op for entry in book.pending.values()]
             state.open_to_any = {op.series for op in pending if op.peer == ANY_RANK}
             state.history = book.history() if question else None
@@ -76,8 +79,14 @@ class Monitor:
     def _add_position(self, state: State) -> bool:
         with other_threads() as frames:
             state.waits, blocked = self._look(frames)
-            at = find_site(frames[threading.main_thread().ident or 0]) if state.answers else None
+            main = frames[threading.main_thread().ident or 0]
+            at = find_site(main) if state.answers else None
+            files = {source.torch_path(frame.f_code.co_filename) for frame in stack_of(main)}
+            del main
         state.at = with_source(at)
+        if state.answers and blocked and files.isdisjoint(source.WAITS_IN_CPP):
+            for model in list(self.ledger.models):
+                state.without_gradient += source.without_gradient(model)
         return blocked
 
     def _post(self, state: State) -> None:
@@ -88,6 +97,7 @@ class Monitor:
             state.history = list(map(quoted, state.history))
             state.waits = list(map(quoted, state.waits))
             state.refused = state.refused and quoted(state.refused)
+            state.dropped = state.dropped and quoted(state.dropped)
         self.channel.post(f"{self.ledger.rank}.state", state)
 
     def _look(self, frames: dict[int, FrameType]) -> tuple[list[Op], bool]:
@@ -100,20 +110,23 @@ class Monitor:
                 for entry in self.ledger.pending.values()
                 if entry.op.name not in ("send", "recv", "reduce_scatter")
             ]
+            # A group that is being destroyed waits for its open operations, on no line of its own.
+            closing = any(entry.group() is None for entry in self.ledger.pending.values())
         waits: list[Op] = []
         blocked = True
         for ident, frame in frames.items():
             known = self.ledger.waiting.get(ident)
+            closes = closing and ident == threading.main_thread().ident
             if known:
                 waits += known
-            elif collectives and (known is not None or self._waits_in_cpp(ident, frame)):
+            elif collectives and (known is not None or self._waits_in_cpp(ident, frame, closes)):
                 waits += collectives
             elif not self._is_passive(threads.get(ident), frame):
                 blocked = False
         return sorted(waits, key=lambda op: op.order), blocked and bool(waits)
 
-    def _waits_in_cpp(self, ident: int, frame: FrameType) -> bool:
-        if torch_path(frame.f_code.co_filename) not in WAITS_IN_CPP:
+    def _waits_in_cpp(self, ident: int, frame: FrameType, closing: bool) -> bool:
+        if not (closing or source.torch_path(frame.f_code.co_filename) in source.WAITS_IN_CPP):
             self.last_busy.pop(ident, None)
             return False
         moment = time.monotonic()
@@ -133,21 +146,20 @@ class Monitor:
             return False
         if thread.name == THREAD_NAME or (top.f_code.co_name == "_worker" and _is_stdlib(top)):
             return True  # Ours, or a ThreadPoolExecutor's with no work.
-        for frame in _stack(top):
+        for frame in stack_of(top):
             if not _is_stdlib(frame):
                 break
             if frame.f_code.co_qualname in _JOINING and frame.f_locals.get("timeout") is None:
                 return True
-        whose = {owner(frame.f_code.co_filename) for frame in _stack(top)}
+        whose = {owner(frame.f_code.co_filename) for frame in stack_of(top)}
         is_helper = thread.daemon and thread.ident not in self.ledger.communicators
-        return is_helper and whose <= {"torch", "machinery"}
+        packages = set(map(_package, stack_of(top)))
+        return is_helper and whose <= {"torch", "machinery"} and bool(packages & _HELPERS)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _is_stdlib(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return _package(frame) in sys.stdlib_module_names

@@ -11,12 +11,14 @@ from typing import Literal, NamedTuple
 class Series(NamedTuple):
     """A sequence of operations that its ranks must all make: their n-th calls belong together."""
 
-    kind: Literal["collective", "message", "new_group"]
+    kind: Literal["collective", "message", "new_group", "monitored"]
     group: str
     """PyTorch's name for the group. The default group is "0"."""
     ranks: tuple[int, ...]
     """Global ranks. For messages, the sender and then the receiver."""
     tag: int = 0
+    world: int = 0
+    """How often the ranks have made their default group again, which starts the names afresh."""
 
 
 ANY_RANK = -1
@@ -32,6 +34,25 @@ class Terms(NamedTuple):
     root: int | None = None
     members: tuple[int, ...] | None = None
     """The ranks of a group that is being made."""
+    subject: str | None = None
+    """The FSDP unit whose parameters these are."""
+
+
+class Guard(NamedTuple):
+    """A statement that decides whether a line is reached."""
+
+    kind: str
+    """The line is in its ``if``, ``else`` or ``either`` branch, in a ``loop`` or a ``fixed loop``,
+    or has its errors ``caught``. Or the statement may ``skip`` the line, or ``leave`` its loop."""
+    line: int
+    text: str
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    text: str = ""
+    guards: tuple[Guard, ...] = ()
 
 
 class Site(NamedTuple):
@@ -44,8 +65,8 @@ class Site(NamedTuple):
     through: str | None = None
     """The part of PyTorch that called it, if the reader didn't."""
     text: str = ""
-    rank_test: str | None = None
-    """The innermost condition on the rank that encloses the line."""
+    stack: tuple[Frame, ...] = ()
+    """All of the reader's frames, from the outermost to this one."""
 
 
 @dataclass(slots=True)
@@ -63,6 +84,8 @@ class Op:
     """Its place in its series."""
     order: int = 0
     """Its place among all that this rank did."""
+    in_thread: bool = False
+    """Whether a Python thread other than the main one made it."""
     start: float = 0.0
     end: float | None = None
 
@@ -85,6 +108,12 @@ class State:
     """For how many seconds none of its threads could do anything else."""
     refused: Op | None = None
     """An operation that was held back because a peer's differs."""
+    dropped: Op | None = None
+    """A message whose handle the program let go of without waiting."""
+    renumbered: bool = False
+    """Whether it joined a default group under another rank. Peers can't tell, so nothing holds."""
+    without_gradient: list[str] = field(default_factory=list)
+    """The parameters that a DDP model still waits for, after a backward pass that is over."""
     returned: bool = False
     at: Site | None = None
     history: list[Op] | None = None

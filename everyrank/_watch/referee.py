@@ -4,7 +4,7 @@ import time
 
 from everyrank._errors import DeadlockError, JobTimeout
 from everyrank._watch.channel import Channel
-from everyrank._watch.judge import Fault, explain_fault, explain_timeout, find_fault
+from everyrank._watch.judge import Fault, explain_fault, explain_timeout, find_fault, likely_cause
 from everyrank._watch.records import State
 
 _LOOK_EVERY = 0.05
@@ -55,7 +55,9 @@ class Referee:
         if len(settled) < self.world_size and now - self.in_doubt_since < _SETTLE_SECONDS:
             return None
         if fault is not None:
-            return DeadlockError(explain_fault(fault, self.states, self.world_size))
+            error = DeadlockError(explain_fault(fault, self.states, self.world_size))
+            error.culprits = likely_cause(fault, self.states).culprits
+            return error
         assert self.timeout is not None
         return JobTimeout(explain_timeout(self.timeout, self.states, self.world_size))
 

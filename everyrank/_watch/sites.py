@@ -1,12 +1,10 @@
 """Find the reader's own line in a stack that is mostly PyTorch's."""
 
-import ast
 import contextlib
 import functools
 import gc
 import linecache
 import os
-import re
 import sys
 import sysconfig
 import threading
@@ -14,8 +12,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Literal, TypeVar
 
-from everyrank._torch.source import DDP_BACKWARD, DDP_BUFFERS, role, runs_backward, torch_path
-from everyrank._watch.records import Site
+from everyrank._torch import source
+from everyrank._torch.source import DDP_BACKWARD, role, runs_backward, torch_path
+from everyrank._watch.guards import guards_of
+from everyrank._watch.records import Frame, Site
 
 T = TypeVar("T")
 
@@ -44,12 +44,22 @@ def owner(file: str) -> Literal["torch", "machinery", "library", "reader"]:
     return "library" if file.startswith(_PACKAGE) else "reader"
 
 
-def find_site(frame: FrameType | None) -> Site | None:
+def find_site(frame: FrameType | None, foreign: bool = False) -> Site | None:
+    """``foreign`` is for a thread that Python didn't start: an accelerator's backward pass."""
     # DDP's reducer is C++, so nothing stands between the autograd engine and its all-reduce.
-    if frame is not None:
-        return _walk(frame, DDP_BACKWARD if runs_backward(frame) else None)
-    with other_threads() as frames:  # An accelerator's backward pass has a thread of its own.
-        return _walk(frames.get(threading.main_thread().ident or 0), DDP_BACKWARD)
+    through = DDP_BACKWARD if frame is None or runs_backward(frame) else None
+    frames = list(stack_of(frame))
+    if frame is not None and not foreign:
+        return _walk(frames, through)
+    with other_threads() as others:
+        main = others.get(threading.main_thread().ident or 0)
+        return _walk([*frames, *stack_of(main)], through)
+
+
+def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None and frame.f_code is not run_program.__code__:
+        yield frame
+        frame = frame.f_back
 
 
 @contextlib.contextmanager
@@ -78,21 +88,26 @@ if hasattr(os, "register_at_fork"):  # A DataLoader may fork during a pause.
     os.register_at_fork(after_in_child=_resume_collecting)
 
 
-def _walk(frame: FrameType | None, through: str | None) -> Site | None:
-    function = fallback = None
-    while frame is not None and frame.f_code is not run_program.__code__:
-        code = frame.f_code
-        whose = owner(code.co_filename)
-        if whose == "reader":
-            return Site(code.co_filename, frame.f_lineno, function, through)
-        if whose == "library" and fallback is None:
-            fallback = Site(code.co_filename, frame.f_lineno, function, through)
-        name, part = role(code.co_filename, code.co_name)
-        function = name or function
-        if part and through != DDP_BUFFERS:
-            through = part
-        frame = frame.f_back
-    return fallback
+def _walk(frames: list[FrameType], through: str | None) -> Site | None:
+    function = library = pytorch = None
+    own: list[Frame] = []
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if (whose := owner(file)) == "reader":
+            own.append(Frame(file, frame.f_lineno))
+        elif whose == "library":
+            library = library or Frame(file, frame.f_lineno)
+        elif whose == "torch":
+            name, part = role(file, frame.f_code.co_name)
+            if not own:
+                pytorch, function = Frame(file, frame.f_lineno), name or function
+                if part and through != source.DDP_BUFFERS and part != source.RECOMPUTATION:
+                    through = part
+            if part == source.RECOMPUTATION and through is None:
+                through = part
+    if (shown := own[0] if own else library or pytorch) is None:
+        return None
+    return Site(shown.file, shown.line, function, through, stack=tuple(reversed(own)))
 
 
 def run_program(program: Callable[..., T], *args: object) -> T:
@@ -103,26 +118,14 @@ def run_program(program: Callable[..., T], *args: object) -> T:
 @functools.lru_cache(1024)
 def with_source(site: Site | None) -> Site | None:
     """Add what a judge needs that can't open this process's files."""
-    return site and site._replace(
-        file=file_names.get(site.file) or os.path.basename(site.file),
-        text=linecache.getline(site.file, site.line).strip(),
-        rank_test=_rank_test(site),
-    )
+    if site is None:
+        return None
+    file, _, text, _ = _quoted(site.file, site.line)
+    stack = tuple(_quoted(frame.file, frame.line) for frame in site.stack)
+    return site._replace(file=file, text=text, stack=stack)
 
 
-def _rank_test(site: Site) -> str | None:
-    tests = [
-        ast.unparse(node.test)
-        for node in _branches(site.file)
-        if node.body[0].lineno <= site.line <= (node.end_lineno or 0)
-    ]
-    return next((t for t in reversed(tests) if re.search(r"rank|is_main|is_master", t, re.I)), None)
-
-
-@functools.lru_cache(16)
-def _branches(file: str) -> list[ast.If]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # A cell may use IPython's syntax.
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.If)]
+def _quoted(file: str, line: int) -> Frame:
+    name = file_names.get(file) or os.path.basename(file)
+    guards = guards_of(file, line) if owner(file) == "reader" else ()
+    return Frame(name, line, linecache.getline(file, line).strip(), guards)

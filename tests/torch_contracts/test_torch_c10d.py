@@ -51,7 +51,9 @@ def test_every_call_and_wait_is_intercepted_until_that_is_undone():
             seen.append((ranks, members_only))
             return proceed()
 
-        with c10d.intercept(on_call, on_new_group, note("work"), note("tensor"), note("future")):
+        with c10d.intercept(
+            on_call, on_new_group, note("work"), note("tensor"), note("future"), seen.append
+        ):
             dist.reduce(x, 1, dist.ReduceOp.MAX, async_op=True).get_future().wait()
             dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
             functional.all_reduce(x, "sum", dist.group.WORLD).wait()

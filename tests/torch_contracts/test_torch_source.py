@@ -41,6 +41,20 @@ def test_the_backward_pass_leaves_python_where_we_expect():
     assert source.torch_path(callers[0].f_code.co_filename) in source.WAITS_IN_CPP
 
 
+@pytest.mark.ranks(1)
+def test_ddp_says_which_parameters_it_still_waits_for():
+    class Pair(torch.nn.ModuleList):
+        def forward(self, x):
+            return self[0](x)
+
+    pair = Pair(torch.nn.Linear(1, 1) for _ in range(2)).to(everyrank.current_device())
+    pair[0].bias.requires_grad_(False)
+    ddp = DistributedDataParallel(pair)
+    assert source.without_gradient(ddp) == []
+    ddp(torch.ones(1, device=everyrank.current_device())).backward()
+    assert source.without_gradient(ddp) == ["1.weight", "1.bias"]
+
+
 def private_uses(text):
     """Find private names that are imported from PyTorch, or reached from such an import."""
     tree, roots, dotted = ast.parse(text), set(), []

@@ -13,19 +13,24 @@ _BLOCKED_SECONDS = 0.3
 
 
 class Fault(NamedTuple):
-    kind: Literal["mismatch", "abandoned", "cycle"]
-    """Calls that differ; a call that a returned rank never made; ranks waiting for each other."""
+    kind: Literal["mismatch", "abandoned", "cycle", "dropped"]
+    """Calls that differ; a call that a returned rank never made; ranks waiting for each other; a
+    message whose handle nobody kept."""
     series: Series
     position: int
     stuck: tuple[int, ...] = ()
 
 
 def find_fault(states: States) -> Fault | None:
+    if any(state.renumbered for state in states.values()):
+        return None
     refused = [state.refused for state in states.values() if state.refused]
     if refused:
         first = min(refused, key=lambda op: (op.index, op.series))
         return Fault("mismatch", first.series, first.index)
-    return _abandoned(states) or _cycle(states)
+    dropped = [state.dropped for _, state in sorted(states.items()) if state.dropped]
+    careless = Fault("dropped", dropped[0].series, dropped[0].index) if dropped else None
+    return _abandoned(states) or _cycle(states) or careless
 
 
 def calls_at(states: States, series: Series, index: int) -> dict[int, Op]:

@@ -1,31 +1,12 @@
-"""Match a fault with the mistake that usually produces it, and give the fix."""
+"""Name the mistake that the evidence points to, and give the fix."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from everyrank._torch import source
 from everyrank._watch.judge.analysis import Fault, States, calls_at
+from everyrank._watch.judge.divergence import Cause, of_divergence
 from everyrank._watch.records import ANY_RANK, Op, Site
 
-_ALONE = (
-    "only some ranks ran the DDP model. Its forward pass broadcasts buffers such as BatchNorm's, "
-    "and once the order of its buckets. To evaluate on one rank, call ddp.module. If the ranks "
-    "have different numbers of batches, see torch.distributed.algorithms.Join."
-)
-_THROUGH = {
-    source.DDP_BUFFERS: _ALONE,
-    source.DDP_FORWARD: _ALONE,
-    source.DDP_CONSTRUCTOR: "only some ranks built the DDP wrapper, or their models differ. Every "
-    "rank must wrap the same model.",
-    source.DDP_BACKWARD: "the ranks have different numbers of batches, or some skipped a backward "
-    "pass. DDP all-reduces in each one. Give the ranks equally many, or wrap the loop in "
-    "torch.distributed.algorithms.Join([ddp]).",
-    source.STATE_DICT: "only some ranks asked for a full state dict. Its shards are gathered from "
-    "all ranks, so all must ask. Then let one save it.",
-    source.DTENSOR: "only some ranks used a sharded tensor in a way that communicates, as "
-    "full_tensor() does for a full state dict. Do it on every rank, then use the result on one.",
-    source.FSDP: "the ranks made different passes through an FSDP model. Each forward and backward "
-    "pass gathers parameters from all ranks, so all must run the same modules equally often.",
-}
 _NEW_GROUP = (
     "new_group was called on some ranks only, or with different lists. Every rank must make every "
     "group, in the same order, even one that it doesn't belong to."
@@ -33,65 +14,107 @@ _NEW_GROUP = (
 _UNEVEN = "an all-to-all's split sizes disagree. Exchange the counts first, then the data."
 
 
-def likely_cause(fault: Fault, states: States) -> str:
-    if fault.series.kind == "new_group":
-        return _NEW_GROUP
-    if any((fault.series, fault.position) in state.rejected for state in states.values()):
-        return "this call raised an error on another rank, which caught it and went on."
-    if fault.kind == "cycle":
-        return _of_cycle([states[rank].waits[0] for rank in fault.stuck])
-    calls = list(calls_at(states, fault.series, fault.position).values())
-    if fault.kind == "mismatch" and (cause := _of_terms(calls)):
-        return cause
-    if fault.series.kind == "message":
-        return (
-            "a message has no partner, because its other end returned first. Each send needs one "
-            "recv, on the rank that it names and with the same tag."
+def likely_cause(fault: Fault, states: States) -> Cause:
+    if fault.kind == "dropped":
+        rank, op = next((r, s.dropped) for r, s in sorted(states.items()) if s.dropped)
+        place = f" at {op.site.file}, line {op.site.line}" if op.site else ""
+        return Cause(
+            f"rank {rank} dropped the handle of its i{op.name}{place}. Gloo then abandons the "
+            "message, and without the explainer the job hangs. Keep every handle, and wait on it.",
+            (rank,),
         )
-    if cause := _of_library(calls) or _of_branch(calls):
-        return cause
+    if fault.series.kind == "new_group":
+        return Cause(_NEW_GROUP)
+    if raised := [r for r, s in states.items() if (fault.series, fault.position) in s.rejected]:
+        text = "this call raised an error on another rank, which caught it and went on."
+        return Cause(text, tuple(sorted(raised)))
+    if fault.kind == "cycle":
+        waits = [states[rank].waits[0] for rank in fault.stuck]
+        if text_of_cycle := _of_messages(waits):
+            return Cause(text_of_cycle)
+        return of_divergence(fault, states) or Cause(
+            "the ranks use their groups in different orders, so each waits in one group for a rank "
+            "that waits in another. Follow one order on every rank."
+        )
+    calls = list(calls_at(states, fault.series, fault.position).values())
+    if fault.kind == "mismatch" and len(calls) < 2:
+        return Cause("unknown, since only one of the ranks that differ said what it called.")
+    if fault.series.kind == "message":
+        return Cause(
+            (_of_terms(calls) if fault.kind == "mismatch" else None)
+            or "a message has no partner, because its other end returned first. Each send needs "
+            "one recv, on the rank that it names and with the same tag."
+        )
+    if len({op.in_thread for op in calls}) > 1 and _has_two_threads(fault, states):
+        return Cause(
+            "two threads use one group, so the order of their calls is left to chance. Give the "
+            "second thread a group of its own, as with async_save's process_group."
+        )
+    of_terms = _of_terms(calls) if fault.kind == "mismatch" else None
+    divergence = of_divergence(fault, states)
+    if of_terms and divergence and not divergence.culprits:
+        return Cause(f"{of_terms} Or {divergence.text}")
+    if divergence or of_terms:
+        return divergence or Cause(of_terms or "")
     if fault.kind == "mismatch":
-        return (
+        return Cause(
             "the ranks call different collectives, or the same ones in a different order. A "
             "group pairs its ranks' calls by their order alone, so all must follow one sequence."
         )
-    return (
+    return Cause(
         "a rank returned early, or left a loop sooner than the others. Let all ranks take such a "
         "decision together, for instance by all-reducing a flag."
+    )
+
+
+def _has_two_threads(fault: Fault, states: States) -> bool:
+    return any(
+        len({op.in_thread for op in state.history or () if op.series == fault.series}) > 1
+        for state in states.values()
     )
 
 
 def _of_terms(calls: Collection[Op]) -> str | None:
     """Explain calls of one operation that differ in their arguments."""
     found = [op.site or Site("", 0) for op in calls]
+    if all(site.through == source.RECOMPUTATION for site in found):
+        return (
+            "these calls matched in the forward pass, and activation checkpointing repeats them in "
+            "the backward pass in another order on each rank. Checkpoint them as one region, or "
+            "keep the collectives out of the checkpointed code."
+        )
+    if len({op.terms.subject for op in calls} - {None}) > 1:
+        return (
+            "the ranks run different FSDP units, whose weights would be mixed. All ranks must run "
+            "the same modules in the same order, or those modules must be one unit."
+        )
     objects = {site.function if "object" in (site.function or "") else None for site in found}
     if len({op.terms.operation for op in calls}) > 1 or len({site.through for site in found}) > 1:
         return None
     is_message = any(op.peer is not None for op in calls)
     if len(objects) > 1 and not (is_message and None not in objects):
         return None
-    # Unless it's the usual `if rank == src`, a branch says more than the arguments do.
-    branch = None if is_message or len(set(found)) == 1 else _of_branch(calls)
-    also = f" Or {branch}" if branch else ""
     if len({op.terms.root for op in calls}) > 1:
-        return f"the ranks name different sources or destinations. All must pass the same.{also}"
+        return "the ranks name different sources or destinations. All must pass the same."
     if len({op.terms.reduction for op in calls}) > 1:
-        return f"the ranks pass different reduce operations. All must pass the same op.{also}"
+        return "the ranks pass different reduce operations. All must pass the same op."
     if len({tuple({dtype for dtype, _ in op.terms.tensors}) for op in calls}) > 1:
-        return f"the dtypes differ. Only bytes are sent, so convert to one dtype first.{also}"
+        return "the dtypes differ. Only bytes are sent, so convert to one dtype first."
     if any(op.shares for op in calls):
         return _UNEVEN
     if None not in objects:
         return (
             "the lists of objects differ in length. Receivers must pass one as long, to be filled."
         )
-    return _of_library(calls) or (
+    if found[0].through in (source.DDP_CONSTRUCTOR, source.DDP_BACKWARD, source.FSDP):
+        return "the ranks' models differ. Every rank must build and wrap the same model."
+    return (
         "the shapes differ. Only bytes are sent, so every rank must know the shape in advance. Pad "
-        f"to a common one, or send the sizes first.{also}"
+        "to a common one, or send the sizes first."
     )
 
 
-def _of_cycle(waits: Collection[Op]) -> str:
+def _of_messages(waits: Collection[Op]) -> str | None:
     names = {op.name for op in waits}
     if any(op.name == "new_group" for op in waits):
         return _NEW_GROUP
@@ -111,25 +134,4 @@ def _of_cycle(waits: Collection[Op]) -> str:
             "a rank waits for a message while its partner waits for something else. Put the send "
             "and the recv at the same point of both ranks' sequences."
         )
-    return (
-        _of_library(waits)
-        or _of_branch(waits)
-        or "the ranks use their groups in different orders, so each waits in one group for a rank "
-        "that waits in another. Follow one order on every rank."
-    )
-
-
-def _of_library(calls: Collection[Op]) -> str | None:
-    through = {op.site.through for op in calls if op.site}
-    return next((cause for part, cause in _THROUGH.items() if part in through), None)
-
-
-def _of_branch(calls: Iterable[Op]) -> str | None:
-    branches = {(op.site.line, op.site.rank_test) for op in calls if op.site and op.site.rank_test}
-    if len(branches) != 1:
-        return None
-    ((line, test),) = branches
-    return (
-        f"line {line} depends on `if {test}`, so only some ranks reach it. A collective needs "
-        "every rank of its group: move it out of the branch, and use only its result inside."
-    )
+    return None

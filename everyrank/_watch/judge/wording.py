@@ -3,13 +3,11 @@
 import itertools
 import textwrap
 from collections.abc import Iterable
-from typing import TypeVar
 
 from everyrank._watch.judge.analysis import Fault, States, absent, calls_at
 from everyrank._watch.judge.causes import likely_cause
+from everyrank._watch.judge.phrases import by_value, name_ranks
 from everyrank._watch.records import ANY_RANK, Op, Series, Site, State
-
-T = TypeVar("T")
 
 _WIDTH = 88
 _ROOT_WORDS = {"broadcast": "from", "scatter": "from", "gather": "to", "reduce": "to"}
@@ -18,6 +16,8 @@ _ROOT_WORDS = {"broadcast": "from", "scatter": "from", "gather": "to", "reduce":
 def explain_fault(fault: Fault, states: States, world_size: int) -> str:
     if fault.kind == "mismatch":
         headline = "The ranks' calls don't match."
+    elif fault.kind == "dropped":
+        headline = "A message may never arrive."
     elif all(state.returned for state in states.values()):
         headline = "Every rank has returned, but one call was never matched."
     else:
@@ -25,9 +25,9 @@ def explain_fault(fault: Fault, states: States, world_size: int) -> str:
     paragraphs = [
         headline,
         _positions(states, world_size),
-        _disagreement(fault, states),
+        _disagreement(fault, states) if fault.kind != "dropped" else "",
         _earlier_drift(fault, states),
-        _fill(f"Likely cause: {likely_cause(fault, states)}"),
+        _fill(f"Likely cause: {likely_cause(fault, states).text}"),
     ]
     return "\n\n".join(filter(None, paragraphs))
 
@@ -45,7 +45,7 @@ def _positions(states: States, world_size: int) -> str:
     for rank in range(world_size):
         alike.setdefault(_position(states.get(rank)), []).append(rank)
     return "\n".join(
-        _fill(f"{_ranks(ranks).capitalize()} {one if len(ranks) == 1 else many}", "  ") + lines
+        _fill(f"{name_ranks(ranks).capitalize()} {one if len(ranks) == 1 else many}", "  ") + lines
         for (one, many, lines), ranks in alike.items()
     )
 
@@ -62,6 +62,9 @@ def _position(state: State | None) -> tuple[str, str, str]:
     op = state.refused or state.waits[0]
     what = f"in {_call(op)}{_group(op)}:"
     lines = _line(op.site)
+    for frame in reversed(op.site.stack[-4:-1] if op.site else ()):
+        if any(guard.kind in ("if", "else") for guard in frame.guards):
+            lines += _line(Site(frame.file, frame.line, text=frame.text), "called from ")
     if state.at and op.site and state.at[:2] != op.site[:2]:
         lines += _line(state.at, "now at ")
     return f"waits {what}", f"wait {what}", lines
@@ -70,8 +73,9 @@ def _position(state: State | None) -> tuple[str, str, str]:
 def _disagreement(fault: Fault, states: States) -> str:
     if fault.kind == "cycle":
         lines = [
-            f"{_ranks(waiting)} wait{'s' * (len(waiting) == 1)} for {_ranks(missing)}, in {what}"
-            for (what, missing), waiting in _by_value(
+            f"{name_ranks(waiting)} wait{'s' * (len(waiting) == 1)} for {name_ranks(missing)}, "
+            f"in {what}"
+            for (what, missing), waiting in by_value(
                 (rank, (_numbered(op.series, op.index), tuple(absent(states, op, rank))))
                 for rank in fault.stuck
                 for op in states[rank].waits[:1]
@@ -90,7 +94,7 @@ def _disagreement(fault: Fault, states: States) -> str:
             rows.append((rank, "returned without making it"))
         else:
             rows.append((rank, "not there yet"))
-    lines = [_row(f"{_ranks(ranks)}: {text}") for text, ranks in _by_value(rows).items()]
+    lines = [_row(f"{name_ranks(ranks)}: {text}") for text, ranks in by_value(rows).items()]
     return "\n".join([f"First disagreement, in {_numbered(fault.series, fault.position)}:", *lines])
 
 
@@ -99,10 +103,10 @@ def _earlier_drift(fault: Fault, states: States) -> str:
     drift = ""
     for index in reversed(range(fault.position if fault.series.kind == "collective" else 0)):
         calls = calls_at(states, fault.series, index)
-        places = _by_value((rank, _place(op.site)) for rank, op in calls.items() if op.site)
+        places = by_value((rank, _place(op.site)) for rank, op in calls.items() if op.site)
         if len(places) < 2:
             break
-        where = " and ".join(f"{place} on {_ranks(ranks)}" for place, ranks in places.items())
+        where = " and ".join(f"{place} on {name_ranks(ranks)}" for place, ranks in places.items())
         drift = f"It may have begun earlier: collective {index + 1} paired {where}."
     return _fill(drift)
 
@@ -120,12 +124,15 @@ def _call(op: Op, short: bool = False) -> str:
         runs = [(len(list(run)), tensor) for tensor, run in itertools.groupby(terms.tensors)]
         shapes = [f"{f'{n} x ' * (n > 1)}{dtype}{list(shape)}" for n, (dtype, shape) in runs]
         text += f" of {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}" if shapes else ""
+    if terms.subject:
+        text += f" for {terms.subject}"
     if terms.root is not None:
         text += f" {_ROOT_WORDS[op.name]} rank {terms.root}"
     if op.peer is not None:
         peer = "any rank" if op.peer == ANY_RANK else f"rank {op.peer}"
         text += f" {'to' if op.name == 'send' else 'from'} {peer}"
         text += f" with tag {op.series.tag}" if op.series.tag else ""
+    text += " in another thread" * op.in_thread
     return f"{text}, issued by {site.through}," if site.through and not short else text
 
 
@@ -149,7 +156,7 @@ def _group(op: Op) -> str:
 
 def _group_name(name: str, ranks: Iterable[int]) -> str:
     number = f"group {name}" if name.isdecimal() else "a group"
-    return "the default group" if name == "0" else f"{number} ({_ranks(ranks)})"
+    return "the default group" if name == "0" else f"{number} ({name_ranks(ranks)})"
 
 
 def _numbered(series: Series, index: int) -> str:
@@ -172,24 +179,6 @@ def _line(site: Site | None, prefix: str = "") -> str:
     if site is None:
         return ""
     return f"\n    {prefix}{_place(site)}{f': {site.text}' if site.text else ''}"
-
-
-def _ranks(ranks: Iterable[int]) -> str:
-    """Write ``ranks 0, 1, 4 to 7``."""
-    numbers = sorted(ranks)
-    parts = []
-    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in pairs]
-        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
-    listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-    return f"rank{'s' * (len(numbers) > 1)} {listed}"
-
-
-def _by_value(pairs: Iterable[tuple[int, T]]) -> dict[T, list[int]]:
-    ranks: dict[T, list[int]] = {}
-    for rank, value in pairs:
-        ranks.setdefault(value, []).append(rank)
-    return ranks
 
 
 def _row(text: str) -> str:
