@@ -17,6 +17,7 @@ _COMMANDS = {
     "copy": "copy the notebooks to a folder, keeping any that you have edited",
     "cifar": "train on CIFAR-10, as a DeepSpeed config describes",
     "doctor": "check this machine or a cluster, and explain what is wrong",
+    "explain": "name the ranks at fault in a hang, from Flight Recorder dumps",
 }
 
 
