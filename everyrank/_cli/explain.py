@@ -1,6 +1,7 @@
 """``everyrank explain DIR``: which ranks a hung job was waiting for."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -37,5 +38,7 @@ def main(argv: Sequence[str]) -> int:
         "without_dump": [rank for rank in found.ranks if rank not in dumps],
         "explanation": text,
     }
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A dump may hold any character.
     print(json.dumps(result, indent=2) if args.json else text)
     return 0

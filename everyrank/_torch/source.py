@@ -78,7 +78,8 @@ def ddps_being_built(frames: Iterable[FrameType]) -> list[Any]:
 def without_gradient(ddp: Any) -> list[str]:
     """Name what DDP's reducer still waits for. This blocks while a thread is inside DDP."""
     try:
-        ddp._check_reducer_finalized()
+        if hasattr(ddp, "reducer"):  # Its constructor may have failed.
+            ddp._check_reducer_finalized()
     except RuntimeError as error:  # Its message is the only place that has them.
         if found := re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error)):
             names = [

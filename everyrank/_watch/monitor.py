@@ -79,10 +79,9 @@ class Monitor:
     def _add_position(self, state: State) -> bool:
         with other_threads() as frames:
             state.waits, blocked = self._look(frames)
-            main = frames[threading.main_thread().ident or 0]
-            at = find_site(main) if state.answers else None
-            files = {source.torch_path(frame.f_code.co_filename) for frame in stack_of(main)}
-            del main
+            at = find_site(frames[threading.main_thread().ident or 0]) if state.answers else None
+            stacks = map(stack_of, frames.values() if state.answers else ())
+            files = {source.torch_path(f.f_code.co_filename) for stack in stacks for f in stack}
         state.at = with_source(at)
         if state.answers and blocked and files.isdisjoint(source.WAITS_IN_CPP):
             for model in list(self.ledger.models):

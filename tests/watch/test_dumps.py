@@ -149,6 +149,12 @@ def test_our_own_ranks_dumps_as_pickles_and_as_json(explain, tmp_path, missing):
         assert ("at test_dumps.py, line" in text) == bool(missing and not suffix)
 
 
+def test_a_terminal_that_lacks_a_character_still_gets_the_explanation(tmp_path, python):
+    (tmp_path / "rank_0").write_bytes(pickle.dumps(dump(entry("1", 1, "caf\xe9"))))
+    [run] = python("-m", "everyrank", "explain", tmp_path, each=[{"PYTHONIOENCODING": "ascii"}])
+    assert run.returncode == 0 and r"caf\xe9" in run.stdout, run.stderr
+
+
 def test_no_code_runs_from_a_dump(tmp_path, capsys):
     class Makes:
         def __reduce__(self):
