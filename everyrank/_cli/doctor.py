@@ -17,13 +17,15 @@ def main(argv: Sequence[str]) -> int:
         for flag, value in (("--report", args.report), ("--jobs", args.jobs)):
             if value is not None:
                 parser.error(f"{flag} is for a run of the lessons: add --course")
-        return examine(args.timeout or 60.0, args.join)
+        return examine(args.timeout, args.join)
+    parser.set_defaults(timeout=900.0)
+    args = parser.parse_args(argv)
     if args.join:
         parser.error("--course runs on this machine alone: leave out --join")
     if args.report and (reason := why_unsavable(args.report)):
         parser.error(f"can't write --report {args.report} ({reason}): name another file")
     try:
-        return examine_course(args.course, args.timeout or 900.0, args.jobs, args.report)
+        return examine_course(args.course, args.timeout, args.jobs, args.report)
     except LessonError as error:
         parser.error(str(error))
 
@@ -54,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout",
         type=_seconds,
+        default=60.0,
         metavar="SECONDS",
         help="the limit on each wait for other ranks (default: 60), or with --course on each "
         "lesson (default: 900)",
