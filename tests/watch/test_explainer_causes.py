@@ -183,11 +183,15 @@ def recomputes_in_another_order(_):
 
 
 def runs_other_units(_):
-    class Routed(nn.ModuleList):
-        def forward(self, x):
-            return self[dist.get_rank()](x)
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(fully_shard(nn.Linear(2, 2)) for _ in range(2))
 
-    model = fully_shard(Routed(fully_shard(nn.Linear(2, 2)) for _ in range(2)))
+        def forward(self, x):
+            return self.experts[dist.get_rank()](x)
+
+    model = fully_shard(Routed())
     model(torch.ones(2))
 
 
@@ -218,7 +222,7 @@ def waits_for_an_empty_result(_):
         (consolidates_on_one_rank, ["depends on `if os.environ['LOCAL_RANK'] == '0'`"]),
         (races_a_saving_thread, ["two threads use one group", "in another thread"]),
         (recomputes_in_another_order, ["backward pass in another order"]),
-        (runs_other_units, ["different FSDP units", "for 0", "for 1"]),
+        (runs_other_units, ["different FSDP units", "for experts.0", "for experts.1"]),
         (drops_handles, ["rank 0 dropped the handle of its isend"]),
         (destroys_with_a_collective_open, ["Rank 0 waits in all_reduce", "destroy_process_group"]),
         (waits_for_an_empty_result, ["Rank 0 waits in all_to_all"]),
