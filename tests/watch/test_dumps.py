@@ -101,7 +101,7 @@ def test_an_idle_ranks_counters_say_whether_it_is_early_or_late(explain, complet
 def test_waits_are_followed_through_messages_to_a_rank_that_is_behind(explain):
     dumps = {
         0: dump(entry("4", 1, "recv 0<-1")),
-        2: dump(entry("2", 9)),
+        2: dump(entry("2", 9), entry("2", 10), entry("2", 11)),
         3: dump(entry("2", 10), entry("5", 3)),
     }
     culprits, text = explain(dumps)
