@@ -71,7 +71,7 @@ def _call(call: Call, caller: FrameType | None, proceed: Proceed) -> Any:
 def _check_layout(call: Call) -> None:
     """NCCL refuses a tensor with gaps. Gloo works on the gaps too, and says nothing."""
     for tensor in call.alike:
-        if tensor.layout == torch.strided and not tensor.is_contiguous():
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_contiguous():
             by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
             if not tensor.permute(by_stride).is_contiguous():
                 raise ValueError(
