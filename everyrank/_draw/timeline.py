@@ -35,7 +35,7 @@ def draw_timeline(ax: Axes, timeline: "Timeline", *, during: str | None = None) 
     Spans whose names differ only in a final number share a shade. A name that doesn't fit its bar
     is left out.
     """
-    from everyrank._watch.timeline import lanes
+    from everyrank._watch.events import lanes
 
     calls = timeline.collectives(during=during)
     spans = [event for event in timeline.spans(during=during) if event.name != during]

@@ -30,6 +30,7 @@ from everyrank._watch.board import Board
 from everyrank._watch.channel import FolderChannel, wait_until
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.monitor import THREAD_NAME, Monitor
+from everyrank._watch.sampler import Sampler
 from everyrank._watch.sites import run_program
 from everyrank._watch.timeline import take_events
 
@@ -92,7 +93,11 @@ class _Rank:
             hooks.remove()
         # Even without hooks, it can say where the rank is.
         self.monitor = Monitor(ledger, self.channel)
+        sampler = Sampler(ledger) if request.record else None
         self._save(run_program(call.fn, *call.args))
+        if sampler:
+            sampler.stop()
+            self.channel.post(f"{self.rank}.pace", sampler.pace())
         if request.last:  # Do what Python does at exit.
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()

@@ -22,8 +22,9 @@ from everyrank._launch.limits import check_room
 from everyrank._launch.relay import Relay
 from everyrank._launch.shipping import Call, load_result, save_call
 from everyrank._watch.channel import FolderChannel, polling
+from everyrank._watch.pace import Pace
 from everyrank._watch.referee import Referee
-from everyrank._watch.timeline import Event, add_events, is_recording
+from everyrank._watch.timeline import Event, add_events, add_paces, is_recording
 from everyrank.accelerator import Place, decide, say_once
 
 
@@ -79,6 +80,7 @@ class Session:
                     relay.drain(failed)
         events = channel.gather("done", self.ranks, list[Event]).values()
         add_events([event for of_rank in events for event in of_rank])
+        add_paces(channel.gather("pace", self.ranks, Pace), len(self.ranks))
         try:
             return [_result(call, channel, rank) for rank in self.ranks]
         finally:

@@ -2,42 +2,16 @@
 
 import contextlib
 import contextvars
-import json
+import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from everyrank._watch import hooks
+from everyrank._watch.events import Event, events_of, write_trace
+from everyrank._watch.judge.slowness import summarize
 from everyrank._watch.ledger import Ledger, now
-from everyrank._watch.records import ANY_RANK
-
-_TRACE_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Event:
-    """One rank's part in an operation, or a :func:`span` that it marked."""
-
-    __module__ = "everyrank"
-
-    rank: int
-    name: str
-    """``"all_reduce"``, ``"all_gather"``, ``"reduce_scatter"``, ``"all_to_all"``, ``"broadcast"``,
-    ``"reduce"``, ``"gather"``, ``"scatter"``, ``"barrier"``, ``"send"`` or ``"recv"``, whichever
-    form of it was called; or the name of a span."""
-    group: tuple[int, ...]
-    """The global ranks of the operation's group. Empty for a span."""
-    bytes: int
-    """The size of the whole tensor: the output of a gather or all-gather, the input of a scatter,
-    reduce-scatter or all-to-all. What crosses the wire depends on the backend's algorithm."""
-    start: float
-    """Seconds from the timeline's first event until the rank made the call."""
-    end: float
-    """Seconds until it was complete on this rank, which includes waiting for the others."""
-    peer: int | None = None
-    """The other rank of a send or a receive."""
+from everyrank._watch.pace import Pace
 
 
 class Timeline:
@@ -48,6 +22,7 @@ class Timeline:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._origin: float | None = None
+        self._paces: list[tuple[dict[int, Pace], int]] = []
 
     def collectives(
         self, name: str | None = None, *, rank: int | None = None, during: str | None = None
@@ -67,19 +42,20 @@ class Timeline:
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a file that Perfetto and ``chrome://tracing`` open, with a process per rank."""
-        entries: list[dict[str, Any]] = []
-        for rank in sorted({event.rank for event in self._events}):
-            label = {"name": f"rank {rank}"}
-            entries.append({"ph": "M", "name": "process_name", "pid": rank, "args": label})
-            # The format lets the events of one track nest, but not overlap.
-            tracks = [("spans", lane) for lane in lanes(self.spans(rank=rank))]
-            tracks += [("communication", lane) for lane in lanes(self.collectives(rank=rank))]
-            for number, (title, events) in enumerate(tracks, 1):
-                track = {"pid": rank, "tid": number}
-                entries.append({"ph": "M", "name": "thread_name", "args": {"name": title}} | track)
-                entries += [_slice(event) | track for event in events]
-        trace = {"traceEvents": entries, "otherData": {"format_version": _TRACE_VERSION}}
-        Path(path).write_text(json.dumps(trace), encoding="utf-8")
+        write_trace(self._events, path)
+
+    def summary(self) -> str:
+        """Return each rank's share of time spent waiting for others, and a verdict on why.
+
+        It comes from samples of each rank's stack, so it needs no spans. It leaves out start-up,
+        and needs about ten steps and a second or two. Each launch gets a summary of its own.
+        """
+        if not self._paces:
+            return "Nothing has been recorded yet. Ask for the summary after the `with` block."
+        parts = [summarize(paces, world_size) for paces, world_size in self._paces]
+        if len(parts) > 1:
+            parts = [f"Launch {n} of {len(parts)}\n{part}" for n, part in enumerate(parts, 1)]
+        return "\n\n".join(parts)
 
     def _select(self, name: str | None, rank: int | None, during: str | None) -> list[Event]:
         events = [e for e in self._events if name in (None, e.name) and rank in (None, e.rank)]
@@ -89,11 +65,15 @@ class Timeline:
         if not windows:
             known = ", ".join(sorted({repr(event.name) for event in self.spans()})) or "none"
             raise ValueError(f"No rank marked a span named {during!r}. The spans are: {known}.")
-        return [
-            event
-            for event in events
-            if any(w.rank == event.rank and w.start <= event.start <= w.end for w in windows)
-        ]
+        reach: dict[int, float] = {}
+        selected, opened = [], 0
+        for event in events:  # Both lists are sorted by their start.
+            while opened < len(windows) and (window := windows[opened]).start <= event.start:
+                reach[window.rank] = max(window.end, reach.get(window.rank, -math.inf))
+                opened += 1
+            if event.start <= reach.get(event.rank, -math.inf):
+                selected.append(event)
+        return selected
 
     def _add(self, events: list[Event]) -> None:
         if events:
@@ -143,34 +123,15 @@ def add_events(events: list[Event]) -> None:
         timeline._add(events)
 
 
+def add_paces(paces: Mapping[int, Pace], world_size: int) -> None:
+    """Give the open timelines one launch's paces."""
+    for timeline in _open.get():
+        timeline._paces.append((dict(paces), world_size))
+
+
 def take_events(ledger: Ledger) -> list[Event]:
     """End a rank's recording, and return it, in the clock that all ranks share."""
-    rank, end = ledger.rank, now()
-    events = [Event(rank, name, (), 0, began, ended) for name, began, ended in ledger.spans]
-    for op in ledger.recorded or ():
-        peer = None if op.peer == ANY_RANK else op.peer
-        events.append(Event(rank, op.name, op.group_ranks, op.bytes, op.start, op.end or end, peer))
-    ledger.recorded, ledger.spans = None, []
+    with ledger.lock:
+        events = events_of(ledger.rank, ledger.recorded or (), ledger.spans)
+        ledger.recorded, ledger.spans = None, []
     return events
-
-
-def lanes(events: Iterable[Event]) -> list[list[Event]]:
-    """Deal events, sorted by their start, into as few rows as hold them without overlap."""
-    rows: list[list[Event]] = []
-    for event in events:
-        row = next((row for row in rows if row[-1].end <= event.start), None)
-        if row is None:
-            rows.append(row := [])
-        row.append(event)
-    return rows
-
-
-def _slice(event: Event) -> dict[str, Any]:
-    details = {"group": event.group, "bytes": event.bytes, "peer": event.peer}
-    return {
-        "ph": "X",
-        "name": event.name,
-        "ts": event.start * 1e6,
-        "dur": (event.end - event.start) * 1e6,
-        "args": {k: v for k, v in details.items() if v is not None} if event.group else {},
-    }
