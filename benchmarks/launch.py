@@ -25,7 +25,7 @@ from _report import machine, spread
 from accelerate import notebook_launcher
 
 from everyrank import launch
-from everyrank._launch.session import loopback_interface
+from everyrank._launch.processes import loopback_interface
 
 ROUNDS = 3
 LAUNCHES_PER_ROUND = 10

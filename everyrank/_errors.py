@@ -1,6 +1,14 @@
-"""The exceptions that ``launch`` raises."""
+"""The exceptions that ``launch`` raises, and how to know one that only follows from another."""
 
+import re
+import traceback
 from typing import Any
+
+# How the backends report that a peer has gone.
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket closed"
+    r"|remote process exited|ncclRemoteError"
+)
 
 
 class RankError(RuntimeError):
@@ -54,3 +62,15 @@ class NoRoomError(ValueError):
 
     def __str__(self) -> str:
         return f"world_size={self.world_size} {self.problem}"
+
+
+def follows_from_a_peer(error: BaseException | None) -> bool:
+    """Look down the whole chain, since the reader's code may wrap the backend's error."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        text = "".join(traceback.format_exception_only(error))
+        if isinstance(error, RuntimeError) and _PEER_GONE.search(text):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from everyrank._launch.session import loopback_interface
+from everyrank._launch.processes import loopback_interface
 
 ROOT = Path(__file__).parents[1]
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")

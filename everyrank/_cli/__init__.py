@@ -17,7 +17,8 @@ _COMMANDS = {
     "copy": "copy the notebooks to a folder, keeping any that you have edited",
     "cifar": "train on CIFAR-10, as a DeepSpeed config describes",
     "doctor": "check this machine or a cluster, and explain what is wrong",
-    "explain": "name the ranks at fault in a hang, from Flight Recorder dumps",
+    "watch": "run your own script, and explain why it hangs or is slow",
+    "explain": "explain a job afterwards, from watch's records or Flight Recorder dumps",
 }
 
 

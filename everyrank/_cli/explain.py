@@ -7,10 +7,13 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from everyrank._watch.dumps.files import DumpError, read_folder
 from everyrank._watch.dumps.waits import follow
 from everyrank._watch.dumps.wording import explain
+from everyrank._watch.inside import folder as watched
+from everyrank._watch.judge.phrases import printable
 
 _FORMAT_VERSION = 1
 
@@ -18,27 +21,42 @@ _FORMAT_VERSION = 1
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         "everyrank explain",
-        description="Name the ranks at fault in a hang, from PyTorch's Flight Recorder dumps.",
+        description="Explain a job afterwards, and name the ranks at fault in a hang.",
         allow_abbrev=False,
     )
-    parser.add_argument("folder", metavar="DIR", help="a folder with a dump for each rank")
+    parser.add_argument("folder", metavar="DIR", help="watch's --out, or Flight Recorder dumps")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args = parser.parse_args(argv)
+    folder = Path(os.path.expanduser(args.folder))
     try:
-        dumps, unreadable = read_folder(Path(os.path.expanduser(args.folder)))
+        result = {"format_version": _FORMAT_VERSION} | (_of_records(folder) or _of_dumps(folder))
     except DumpError as error:
         print(f"everyrank explain: {error}", file=sys.stderr)
         return 1
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file may hold any character.
+    print(json.dumps(result, indent=2) if args.json else result["explanation"])
+    return 0
+
+
+def _of_records(folder: Path) -> dict[str, Any] | None:
+    if (found := watched.explain(folder)) is None:
+        return None
+    finding, states, size = found
+    return {
+        "culprits": sorted(finding.culprits),
+        "waiting": [r for r, state in states.items() if state.waits and r not in finding.culprits],
+        "without_dump": [rank for rank in range(size) if rank not in states],
+        "explanation": printable(finding.text),
+    }
+
+
+def _of_dumps(folder: Path) -> dict[str, Any]:
+    dumps, unreadable = read_folder(folder)
     found = follow(dumps, unreadable)
-    text = explain(found, dumps, unreadable)
-    result = {
-        "format_version": _FORMAT_VERSION,
+    return {
         "culprits": list(found.culprits),
         "waiting": [rank for rank in found.heads if rank not in found.culprits],
         "without_dump": [rank for rank in found.ranks if rank not in dumps],
-        "explanation": text,
+        "explanation": printable(explain(found, dumps, unreadable)),
     }
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A dump may hold any character.
-    print(json.dumps(result, indent=2) if args.json else text)
-    return 0

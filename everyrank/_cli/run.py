@@ -2,11 +2,11 @@
 
 import argparse
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from everyrank._cli._scripts import become
 from everyrank._lessons import LessonError, find_lesson
 from everyrank._torch.versions import OldTorchError, too_old
 
@@ -23,8 +23,4 @@ def main(argv: Sequence[str]) -> int:
         parser.error(str(error))
     if advice := too_old(metadata.version("torch")):
         raise OldTorchError(advice)
-    command = [sys.executable, str(lesson.script)]
-    if os.name == "posix":
-        # The lesson takes this process's place, so that a launcher's signals reach it.
-        os.execv(sys.executable, command)
-    return subprocess.call(command)
+    return become([sys.executable, str(lesson.script)], os.environ)

@@ -10,7 +10,7 @@ from everyrank._launch.client import uses_fork
 
 OWN = tuple(
     f"EVERYRANK_{name}"
-    for name in ("CACHE", "CIFAR10", "DEVICE", "FIGURES", "SHARE_DEVICES", "START_METHOD")
+    for name in ("CACHE", "CIFAR10", "DEVICE", "FIGURES", "SHARE_DEVICES", "START_METHOD", "WATCH")
 )
 
 

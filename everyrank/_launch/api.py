@@ -54,7 +54,7 @@ def launch(
     limit = as_timedelta(timeout)
     call = Call(fn, args)
     if (place := find_place()) is not None:
-        return launch_joined(place, call, world_size, device, limit)
+        return launch_joined(place, call, world_size, device, limit, explain)
     with Session(world_size, device, explain) as session:
         return session.call(call, limit, last=True)
 

@@ -1,25 +1,18 @@
 """Put a rank's exception or death into words."""
 
 import os
-import re
 import signal
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from everyrank._errors import RankError
+from everyrank._errors import RankError, follows_from_a_peer
 from everyrank._watch import sites
 
 _MACHINERY = (os.path.dirname(__file__), sites.__file__)
 
 # How long a "connection closed" waits for the failure that caused it to be reported.
 CAUSE_SECONDS = 3.0
-
-# How the backends report that a peer has gone.
-_PEER_GONE = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket closed"
-    r"|remote process exited|ncclRemoteError"
-)
 
 _PEER_HINT = (
     "A closed connection usually means that another rank left the group while this one still "
@@ -57,25 +50,13 @@ def describe_exception(rank: int, error: BaseException, earlier: int = 0) -> Fai
     report = traceback.TracebackException(type(error), error, frames)
     detail, text = "".join(report.format()).rstrip(), "".join(report.format_exception_only())
     detail += "".join(f"\n\n{hint}" for symptom, hint in _HINTS.items() if symptom in text)
-    consequence = not isinstance(error, SystemExit) and _follows_from_a_peer(error)
+    consequence = not isinstance(error, SystemExit) and follows_from_a_peer(error)
     if consequence:
         detail += f"\n\n{_PEER_HINT}"
     what = "raised " + next(line for line in text.splitlines() if not line.startswith(" "))
     if isinstance(error, SystemExit):
         what = f"called sys.exit({error.code!r}). To leave a launched function, return from it."
     return Failure(rank, what, detail, type(error).__name__, str(report), consequence, earlier)
-
-
-def _follows_from_a_peer(error: BaseException | None) -> bool:
-    """Look down the whole chain, since the reader's code may wrap the backend's error."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        text = "".join(traceback.format_exception_only(error))
-        if isinstance(error, RuntimeError) and _PEER_GONE.search(text):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def describe_exit(rank: int, code: int, stack: str) -> Failure:

@@ -12,6 +12,7 @@ import os
 import pickle
 import sys
 import traceback
+import uuid
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -24,16 +25,21 @@ import torch.distributed as dist
 import torch.distributed.nn
 
 from everyrank import accelerator
+from everyrank._launch import explained
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exception
 from everyrank._launch.randomness import own_random_state
 from everyrank._launch.shipping import Call, load_peers_call, load_result, save_call, save_result
 from everyrank._watch import hooks
 from everyrank._watch.channel import StoreChannel, wait_until
+from everyrank._watch.inside import settings
+from everyrank._watch.judge import Finding
 from everyrank._watch.ledger import Ledger
-from everyrank._watch.timeline import add_events, is_recording, take_events
+from everyrank._watch.referee import deadlock_error
+from everyrank._watch.sampler import Sampler
+from everyrank._watch.sites import run_program
+from everyrank._watch.timeline import add_events, add_paces, is_recording, take_events
 from everyrank.accelerator import Place, decide, fresh_store, join_group, say_once
 
-_UNUSED_TAG = 2**31 - 1
 _SIZE_FLAGS = {"torchrun": "--nproc-per-node", "srun": "--ntasks", "mpirun": "-n"}
 
 
@@ -43,6 +49,7 @@ def launch_joined(
     world_size: int,
     device: str | torch.device | None,
     timeout: timedelta | None,
+    explain: bool,
 ) -> list[Any]:
     if world_size > place.world_size:
         raise ValueError(
@@ -51,7 +58,7 @@ def launch_joined(
             f"or pass world_size={place.world_size}."
         )
     if dist.is_initialized():
-        return _in_readers_group(call, world_size, device)
+        return _in_readers_group(call, world_size, device, explain)
 
     part = place._replace(world_size=world_size, local_size=min(place.local_size, world_size))
     setup = decide(part, device)
@@ -67,9 +74,11 @@ def launch_joined(
     before, work, after, reports = (fresh_store(place) for _ in range(4))
     # Calls and results travel on the CPU, where they take no accelerator's memory.
     channel, courier = StoreChannel(reports), decide(place, "cpu")
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_variables({settings.VARIABLE: ""}))  # This has its own explainer.
+        stack.callback(_leave)
         join_group(place, courier, before)
-        sent = _rank_0s(call)
+        sent, _ = _rank_0s(call)
         _leave_together()
         result, error = b"", None
         if place.rank < world_size:
@@ -77,30 +86,36 @@ def launch_joined(
                 with _as_whole_job(environ, work):
                     accelerator.check_same_device(part, setup, work)
                     join_group(part, setup, fresh_store(part), timeout)
-                    result = _run(sent)
+                    result = _run(sent, channel if explain else None, stack)
             except (Exception, SystemExit) as raised:
                 error = raised
         # No rank may close its connections while a peer still reads from them.
-        _agree_on_outcome(channel, place, world_size, error, timeout)
+        _agree_on_outcome(channel, place.rank, place.world_size, world_size, error, timeout)
         _leave()
         join_group(place, courier, after)
         results = _share(result, world_size)
         _leave_together()
         return results
-    finally:
-        _leave()
 
 
 @contextlib.contextmanager
 def _as_whole_job(environ: dict[str, str], store: dist.Store) -> Iterator[None]:
     """Make a launch look like the whole job, to the environment and to ``init_distributed``."""
-    outer, before = accelerator.stores, {key: os.environ.get(key) for key in environ}
-    accelerator.stores = accelerator.parts_of(store)
+    outer, accelerator.stores = accelerator.stores, accelerator.parts_of(store)
+    try:
+        with _variables(environ):
+            yield
+    finally:
+        accelerator.stores = outer
+
+
+@contextlib.contextmanager
+def _variables(environ: dict[str, str]) -> Iterator[None]:
+    before = {key: os.environ.get(key) for key in environ}
     os.environ.update(environ)
     try:
         yield
     finally:
-        accelerator.stores = outer
         for key, value in before.items():
             if value is None:
                 os.environ.pop(key, None)
@@ -110,34 +125,41 @@ def _as_whole_job(environ: dict[str, str], store: dist.Store) -> Iterator[None]:
 
 def _agree_on_outcome(
     channel: StoreChannel,
-    place: Place,
+    rank: int,
+    processes: int,
     world_size: int,
     error: BaseException | None,
     timeout: timedelta | None,
 ) -> None:
     """Return once every rank has finished. Raise as soon as one has failed, or waited too long."""
-    ranks, seconds = range(place.world_size), timeout.total_seconds() if timeout else math.inf
+    ranks, seconds = range(processes), timeout.total_seconds() if timeout else math.inf
     if error is not None:
-        failure = describe_exception(place.rank, error)
+        failure = describe_exception(rank, error)
         if failure.consequence:
-            wait_until(lambda: channel.has("outcome"), CAUSE_SECONDS)
+            wait_until(lambda: channel.has("outcome") or channel.has("verdict"), CAUSE_SECONDS)
         channel.settle("outcome", [failure])
         _hang_up(error)
     else:
-        channel.post(f"{place.rank}.done")
+        channel.post(f"{rank}.done")
         if channel.has_all("done", ranks):
-            channel.settle("outcome", None)
+            explained.judge_the_end(channel, world_size)
+            channel.settle("outcome", [] if channel.has("verdict") else None)
         if not wait_until(lambda: channel.has("outcome"), seconds):
             channel.settle("outcome", [])  # Nobody failed, and yet the job has.
     if (failures := channel.read("outcome", list[Failure])) is None:
         return
-    channel.leave(place.rank, ranks, CAUSE_SECONDS)
+    verdict = channel.read("verdict", Finding)
+    channel.leave(rank, ranks, CAUSE_SECONDS)
+    if verdict:
+        raise deadlock_error(verdict) from None
     if not failures:
         raise TimeoutError(f"The job did not finish within its timeout of {seconds:g} s.")
-    raise failures[0].as_error(world_size) from (error if failures[0].rank == place.rank else None)
+    raise failures[0].as_error(world_size) from (error if failures[0].rank == rank else None)
 
 
-def _in_readers_group(call: Call, world_size: int, device: str | torch.device | None) -> list[Any]:
+def _in_readers_group(
+    call: Call, world_size: int, device: str | torch.device | None, explain: bool
+) -> list[Any]:
     if world_size != (size := dist.get_world_size()):
         raise ValueError(
             f"launch was asked for {world_size} ranks, but this process is already in a group of "
@@ -145,41 +167,64 @@ def _in_readers_group(call: Call, world_size: int, device: str | torch.device | 
             "first."
         )
     accelerator.init_distributed(device)  # Refuses another device than the group's.
-    rank, sent = dist.get_rank(), _rank_0s(call)
-    try:
-        result = _run(sent)
-    except (Exception, SystemExit) as error:
-        raise describe_exception(rank, error).as_error(size) from error
+    rank, (sent, name) = dist.get_rank(), _rank_0s(call)
+    group: Any = dist.group.WORLD
+    channel = StoreChannel(dist.PrefixStore(f"everyrank/{name}", group.get_group_store()))
+    with contextlib.ExitStack() as stack:
+        try:
+            result = _run(sent, channel if explain else None, stack)
+        except (Exception, SystemExit) as error:
+            if verdict := channel.read("verdict", Finding):
+                channel.settle("outcome", [])
+                channel.leave(rank, range(size), CAUSE_SECONDS)
+                raise deadlock_error(verdict) from None
+            failure = describe_exception(rank, error)
+            channel.settle("outcome", [failure])
+            raise failure.as_error(size) from error
+        _agree_on_outcome(channel, rank, size, size, None, None)
     return _share(result, world_size)
 
 
-def _rank_0s(call: Call) -> bytes:
-    """Processes that ran the same lines still differ: in unseeded weights, in temporary paths."""
-    box: list[Any] = [None]
+def _rank_0s(call: Call) -> tuple[bytes, str]:
+    """Processes that ran the same lines still differ: in unseeded weights, in temporary paths.
+
+    Return a name for this call too.
+    """
+    box: list[Any] = [None, uuid.uuid4().hex]
     if dist.get_rank() == 0:
         buffer = io.BytesIO()
         try:
             save_call(call, buffer, to_peers=True)
-            box = [buffer.getvalue()]
+            box[0] = buffer.getvalue()
         except pickle.PicklingError as error:
-            box = [str(error)]
+            box[0] = str(error)
     dist.broadcast_object_list(box, src=0)
     if isinstance(box[0], str):
         dist.barrier()
         raise pickle.PicklingError(box[0])
-    return bytes(box[0])
+    return bytes(box[0]), box[1]
 
 
-def _run(sent: bytes) -> bytes:
+def _run(sent: bytes, channel: StoreChannel | None, until: contextlib.ExitStack) -> bytes:
+    """With a channel, the call is explained, and this rank answers questions ``until`` later."""
     call, buffer = load_peers_call(io.BytesIO(sent)), io.BytesIO()
-    ledger = Ledger(dist.get_rank(), dist.get_world_size())
+    ledger, outer = Ledger(dist.get_rank(), dist.get_world_size()), hooks.ledger
+    watcher = sampler = None
     with own_random_state(), contextlib.ExitStack() as stack:
+        if channel:
+            until.callback((watcher := explained.watch(ledger, channel)).close)
         if is_recording():
             ledger.recorded = []
+            stack.callback((sampler := Sampler(ledger)).stop)
+        if watcher or sampler:
             hooks.install(ledger)
-            stack.callback(hooks.remove)
-        result = call.fn(*call.args)
-    save_result((result, take_events(ledger)), buffer, ())
+            stack.callback(lambda: hooks.install(outer) if outer else hooks.remove())
+        result = run_program(call.fn, *call.args)
+    if watcher:
+        watcher.report_return()
+    with ledger.lock:
+        ledger.pending.clear()  # A handle keeps its group alive.
+    save_result((result, take_events(ledger), sampler and sampler.pace()), buffer, ())
     return buffer.getvalue()
 
 
@@ -187,8 +232,9 @@ def _share(result: bytes, world_size: int) -> list[Any]:
     results: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(results, result)
     loaded = [load_result(io.BytesIO(data), ()) for data in results[:world_size]]
-    add_events([event for _, events in loaded for event in events])
-    return [result for result, _ in loaded]
+    add_events([event for _, events, _ in loaded for event in events])
+    add_paces({rank: pace for rank, (*_, pace) in enumerate(loaded) if pace}, world_size)
+    return [result for result, *_ in loaded]
 
 
 def _leave() -> None:
@@ -203,14 +249,7 @@ def _leave_together() -> None:
 
 def _hang_up(error: BaseException) -> None:
     """Close a failed rank's connections, so that peers that wait for it in a collective wake."""
-    if dist.group.WORLD is not None:
-        if dist.get_backend() == dist.Backend.GLOO:
-            # Gloo ignores abort(), but closes all of a group's connections when a wait times out.
-            for peer in set(range(dist.get_world_size())) - {dist.get_rank()}:
-                with contextlib.suppress(RuntimeError):
-                    if work := dist.irecv(torch.empty(1), peer, tag=_UNUSED_TAG):
-                        work.wait(timedelta(milliseconds=1))
-        dist.group.WORLD.abort()  # An orderly shutdown may wait for those same peers.
+    explained.close_connections(filter(None, [dist.group.WORLD, *hooks.groups()]))
     _leave()
     # A subgroup's connections last as long as anything refers to it, as a DDP model does.
     traceback.clear_frames(error.__traceback__)

@@ -1,6 +1,7 @@
-"""Watch and end processes, on any platform."""
+"""Watch and end processes, and keep their talk on this machine, on any platform."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -26,3 +27,11 @@ def kill_rank(pid: int) -> None:
         # Each rank leads a process group. macOS refuses to signal a group of zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
+
+
+@functools.cache
+def loopback_interface() -> str | None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == "127.0.0.1" for entry in addresses):
+            return str(name)
+    return None

@@ -1,7 +1,6 @@
 """Ranks that serve numbered calls, and keep their state in between."""
 
 import contextlib
-import functools
 import math
 import os
 import pickle
@@ -11,7 +10,6 @@ import warnings
 from datetime import timedelta
 from typing import Any, Self
 
-import psutil
 import torch
 
 from everyrank._launch.cells import name_cells
@@ -19,9 +17,11 @@ from everyrank._launch.client import connect, uses_fork
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exit
 from everyrank._launch.job import Request, Spec
 from everyrank._launch.limits import check_room
+from everyrank._launch.processes import loopback_interface
 from everyrank._launch.relay import Relay
 from everyrank._launch.shipping import Call, load_result, save_call
 from everyrank._watch.channel import FolderChannel, polling
+from everyrank._watch.inside import settings
 from everyrank._watch.pace import Pace
 from everyrank._watch.referee import Referee
 from everyrank._watch.timeline import Event, add_events, add_paces, is_recording
@@ -145,7 +145,8 @@ def _spec(world_size: int, device: str | torch.device | None, explain: bool) -> 
     ranks = [(place, decide(place, device)) for place in places]
     if note := ranks[0][1].note:
         say_once(note)
-    environ = {k: v for k, v in os.environ.items() if k not in ("MASTER_ADDR", "MASTER_PORT")}
+    outer = ("MASTER_ADDR", "MASTER_PORT", settings.VARIABLE)
+    environ = {k: v for k, v in os.environ.items() if k not in outer}
     # Left alone, the backends listen on whatever address the host name resolves to, if any.
     if interface := loopback_interface():
         environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
@@ -155,11 +156,3 @@ def _spec(world_size: int, device: str | torch.device | None, explain: bool) -> 
     # A filter on another library's class would make every rank import that library.
     filters = [f for f in warnings.filters if f[2].__module__ == "builtins"]
     return Spec(ranks, threads, environ, os.getcwd(), sys.path, sys.argv, filters, explain)
-
-
-@functools.cache
-def loopback_interface() -> str | None:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == "127.0.0.1" for entry in addresses):
-            return str(name)
-    return None

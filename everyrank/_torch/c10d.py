@@ -84,10 +84,11 @@ class Call(NamedTuple):
 def intercept(
     on_call: Callable[[Call, FrameType | None, Proceed], Any],
     on_new_group: Callable[[Any, bool, FrameType | None, Proceed], Any],
+    on_split_group: Callable[[dist.ProcessGroup, FrameType | None, Proceed], Any],
     on_work_wait: Callable[[dist.Work, timedelta, Proceed], Any],
     on_tensor_wait: Callable[[torch.Tensor, Proceed], Any],
     on_future_wait: Callable[[Proceed], Any],
-    on_default_group: Callable[[dist.ProcessGroup], object],
+    on_default_group: Callable[[dist.ProcessGroup | None], object],
 ) -> contextlib.ExitStack:
     """Route PyTorch's calls through these functions, until the result is closed."""
     undo = contextlib.ExitStack()
@@ -123,11 +124,15 @@ def intercept(
         proceed = functools.partial(real_new_group, *args, **kwargs)
         return on_new_group(given.get("ranks"), members_only, sys._getframe().f_back, proceed)
 
+    def split_group(parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(real_split_group, parent, *args, **kwargs)
+        return on_split_group(parent, sys._getframe().f_back, proceed)
+
     def set_default(group: dist.ProcessGroup | None) -> None:
         real_set_default(group)
-        if group is not None:
-            on_default_group(group)
+        on_default_group(group)
 
+    real_split_group = patch(dist.ProcessGroup, "split_group", split_group)
     real_set_default = patch(dist.distributed_c10d, "_update_default_pg", set_default)
     real_work_wait = patch(dist.Work, "wait", work_wait)
     real_future_wait = patch(torch._C.Future, "wait", future_wait)

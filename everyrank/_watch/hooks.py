@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -13,8 +15,9 @@ import torch.distributed as dist
 
 from everyrank._torch import source
 from everyrank._torch.c10d import Call, Proceed, intercept, work_in
+from everyrank._watch import queued
 from everyrank._watch.ledger import Ledger, Pending, now
-from everyrank._watch.records import ANY_RANK, Op, Series, Terms
+from everyrank._watch.records import ANY_RANK, Op, Series, Terms, as_ranks
 from everyrank._watch.sites import find_site, stack_of
 
 # A wait with a shorter timeout than this is the reader polling, not hanging.
@@ -22,29 +25,92 @@ _POLLING = timedelta(minutes=1)
 
 ledger: Ledger | None = None
 _undo: contextlib.ExitStack | None = None
-_series: weakref.WeakKeyDictionary[dist.ProcessGroup, Series | None] = weakref.WeakKeyDictionary()
+on_default_group: Callable[[dist.ProcessGroup | None], bool] | None = None
+"""Told of a new default group, and with None of its end. It says whether it took charge."""
+# Each group's series, for the CPU and for an accelerator.
+_series: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Series, Series] | None]
+_series = weakref.WeakKeyDictionary()
 
 
 def install(book: Ledger | None = None) -> None:
     """Put the hooks in place. Without a ledger, they only pass calls on."""
     global _undo, ledger
     if _undo is None:
-        _undo = intercept(_call, _new_group, _work_wait, _tensor_wait, _future_wait, _new_world)
+        _undo = intercept(
+            _harmless(_call),
+            _harmless(_new_group),
+            _harmless(_split_group),
+            _harmless(_work_wait),
+            _harmless(_tensor_wait),
+            _harmless(_future_wait),
+            _new_world,
+        )
+        _undo.enter_context(queued.minding_graphs())
     ledger = book
 
 
 def remove() -> None:
     global _undo, ledger
-    if _undo is not None:
+    ledger = None
+    if _undo is not None and on_default_group is None:
         _undo.close()
-    _undo = ledger = None
+        _undo = None
 
 
-def _call(call: Call, caller: FrameType | None, proceed: Proceed) -> Any:
-    if (book := ledger) is None or (op := _describe(call, book)) is None:
+def groups() -> list[dist.ProcessGroup]:
+    """Return those that have been used, and still exist."""
+    return list(_series)
+
+
+def _harmless(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """In somebody's own job, a fault of ours ends the watching, and the call goes ahead."""
+
+    def hook(*args: Any) -> Any:
+        proceed = args[-1]
+        if (book := ledger) is None:
+            return proceed()
+        if book.strict:
+            return handler(book, *args)
+        results: list[Any] = []
+        made = False
+
+        def once() -> Any:
+            nonlocal made
+            made = True
+            results.append(proceed())
+            return results[0]
+
+        try:
+            return handler(book, *args[:-1], once)
+        except Exception as error:
+            if made and not results:
+                raise
+            give_up(book, error)
+        return results[0] if made else proceed()
+
+    return hook
+
+
+def give_up(book: Ledger, error: BaseException) -> None:
+    global ledger
+    if not book.unreliable:
+        say(f"rank {book.rank} is no longer watched, after {error!r}. The job goes on.")
+    book.unreliable = True
+    if ledger is book:
+        ledger = None
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(Exception):  # The stream may be closed, or on a full disk.
+        sys.stderr.write(f"everyrank: {text}\n")
+        sys.stderr.flush()
+
+
+def _call(book: Ledger, call: Call, caller: FrameType | None, proceed: Proceed) -> Any:
+    if (op := _describe(call, book)) is None:
         return proceed()
     if call.in_memory_order and book.board and len(op.group_ranks) > 1:
-        _check_layout(call)
+        _check_layout(call, book.strict)
     thread = threading.current_thread()
     foreign = isinstance(thread, threading._DummyThread)
     op.in_thread = thread is not threading.main_thread() and not foreign
@@ -60,43 +126,64 @@ def _call(call: Call, caller: FrameType | None, proceed: Proceed) -> Any:
     result = _begin(book, op, proceed)
     if (work := work_in(result)) is None:
         op.end = now()
+        if op.on_device:
+            book.follow_on_device(op)
     else:
         own = site is not None and site.function in ("isend", "irecv") and not site.through
-        must_be_kept = own and all(tensor.is_cpu for tensor in call.outputs)
         outputs = [_address(tensor) for tensor in call.outputs]
-        book.track(Pending(op, work, outputs, must_be_kept, weakref.ref(call.group)))
+        must_be_kept = own and not op.on_device
+        # DDP makes the stream wait in C++, where no hook sees it.
+        by_ddp = op.on_device and site is not None and site.through == source.DDP_BACKWARD
+        after = sys.maxsize if by_ddp else None
+        book.track(Pending(op, work, outputs, must_be_kept, weakref.ref(call.group), after))
     return result
 
 
-def _check_layout(call: Call) -> None:
+def _check_layout(call: Call, strict: bool) -> None:
     """NCCL refuses a tensor with gaps. Gloo works on the gaps too, and says nothing."""
     for tensor in call.alike:
         if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_contiguous():
             by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
             if not tensor.permute(by_stride).is_contiguous():
-                raise ValueError(
+                problem = (
                     f"The tensor given to {call.name} is not contiguous: it has shape "
                     f"{list(tensor.shape)} and strides {list(tensor.stride())}. Gloo would give "
                     "wrong results, and overwrite its neighbours. Pass a copy made with "
                     ".contiguous(), and copy the result back."
                 )
+                if strict:
+                    raise ValueError(problem)
+                _warn(problem.replace("would give", "gives").replace("overwrite", "overwrites"))
 
 
-def _new_world(group: dist.ProcessGroup) -> None:
-    if (book := ledger) is not None:
+_warn = functools.lru_cache(64)(say)
+
+
+def _new_world(group: dist.ProcessGroup | None) -> None:
+    if on_default_group is not None and on_default_group(group):
+        return
+    if group is not None and (book := ledger) is not None:
         whole = group.size() == book.world_size and dist.get_backend(group) != "fake"
         book.world += whole
         book.in_job = whole and group.rank() == book.rank
-        book.renumbered |= whole and not book.in_job
+        book.unreliable |= whole and not book.in_job
 
 
 def _describe(call: Call, book: Ledger) -> Op | None:
     """Return None if the group's ranks are not this job's."""
     if call.group not in _series:
         _series[call.group] = _series_of(call.group, book)
-    if (series := _series[call.group]) is None:
+    if (both := _series[call.group]) is None:
         return None
-    name, rank, ranks = call.name, book.rank, series.ranks
+    first = call.outputs or call.alike
+    on_device = bool(first) and not first[0].is_cpu
+    if op := _op(call, both[on_device], book.rank, on_device):
+        op.on_device = on_device
+    return op
+
+
+def _op(call: Call, series: Series, rank: int, on_device: bool) -> Op | None:
+    name, ranks = call.name, series.ranks
     shapes = tuple([(_dtype_name(t.dtype), tuple(t.shape)) for t in call.alike])
     size = sum([t.numel() * t.element_size() for t in call.alike])
     size *= len(ranks) if call.one_share else 1
@@ -104,7 +191,8 @@ def _describe(call: Call, book: Ledger) -> Op | None:
     if call.tag is not None:
         peer = ANY_RANK if call.peer is None else ranks[call.peer]
         ends = (rank, peer) if name == "send" else (peer, rank)
-        series = Series("message", series.group, ends, call.tag, series.world)
+        tag = 0 if on_device else call.tag  # NCCL ignores it.
+        series = Series("message", series.group, ends, tag, series.world)
         # A scalar fits a vector of one. Pipeline schedules in PyTorch 2.11 rely on it.
         shapes = tuple([(dtype, shape or (1,)) for dtype, shape in shapes])
         return Op(name, series, Terms("message", shapes), ranks, bytes=size, peer=peer)
@@ -126,17 +214,31 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _series_of(group: dist.ProcessGroup, book: Ledger) -> Series | None:
+def _series_of(group: dist.ProcessGroup, book: Ledger) -> tuple[Series, Series] | None:
     try:
-        ranks = tuple(dist.get_process_group_ranks(group))
-        ours = book.in_job and dist.get_backend(group) != "fake"
+        ranks = as_ranks(dist.get_process_group_ranks(group))
+        backends = {part.rpartition(":")[2] for part in dist.get_backend_config(group).split(",")}
     except (KeyError, ValueError):  # A group that was built without new_group.
         return None
-    return Series("collective", group.group_name, ranks, world=book.world) if ours else None
+    series = Series("collective", group.group_name, ranks, world=book.world)
+    ours = book.in_job and "fake" not in backends
+    return (series, series._replace(tag=int(len(backends) > 1))) if ours else None
 
 
-def _new_group(ranks: Any, members_only: bool, caller: FrameType | None, proceed: Proceed) -> Any:
-    if (book := ledger) is None or not (dist.is_initialized() and book.in_job):
+def _split_group(
+    book: Ledger, parent: dist.ProcessGroup, caller: FrameType | None, proceed: Proceed
+) -> Any:
+    if (both := _series_of(parent, book)) is None:
+        return proceed()
+    series = both[0]._replace(kind="new_group")
+    op = Op("split_group", series, Terms("split_group"), series.ranks, find_site(caller))
+    return _begin(book, op, proceed)
+
+
+def _new_group(
+    book: Ledger, ranks: Any, members_only: bool, caller: FrameType | None, proceed: Proceed
+) -> Any:
+    if not (dist.is_initialized() and book.in_job):
         return proceed()
     world = tuple(range(book.world_size))
     try:
@@ -184,23 +286,23 @@ def _wait(book: Ledger, entries: list[Pending], proceed: Proceed, polling: bool 
         book.waiting.pop(thread, None)
     for entry in entries:
         book.finish(entry)
+        if entry.op.on_device:  # Only the stream has waited. Its handle would keep its tensors.
+            book.follow_on_device(entry.op)
     return result
 
 
-def _work_wait(work: dist.Work, timeout: timedelta, proceed: Proceed) -> Any:
-    if (book := ledger) is None or (entry := book.pending.get(id(work))) is None:
+def _work_wait(book: Ledger, work: dist.Work, timeout: timedelta, proceed: Proceed) -> Any:
+    if (entry := book.pending.get(id(work))) is None:
         return proceed()
     polling = isinstance(timeout, timedelta) and timedelta(0) < timeout < _POLLING
     return _wait(book, [entry], proceed, polling)
 
 
-def _future_wait(proceed: Proceed) -> Any:
-    return proceed() if ledger is None else _wait(ledger, [], proceed)
+def _future_wait(book: Ledger, proceed: Proceed) -> Any:
+    return _wait(book, [], proceed)
 
 
-def _tensor_wait(tensor: torch.Tensor, proceed: Proceed) -> Any:
-    if (book := ledger) is None:
-        return proceed()
+def _tensor_wait(book: Ledger, tensor: torch.Tensor, proceed: Proceed) -> Any:
     if not (address := _address(tensor)):  # An empty tensor could be any operation's result.
         return _wait(book, [], proceed)
     with book.lock:

@@ -7,13 +7,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from everyrank._torch.c10d import sender_of
-from everyrank._watch.board import Board
+from everyrank._watch import queued
 from everyrank._watch.records import ANY_RANK, Op, Series
 
 _REMEMBERED = 200
+# A job that runs for a week may make any number of groups, tags and calls that nobody waits for.
+MOST_SERIES = MOST_PENDING = 4096
 
 
 def _epoch() -> float:
@@ -33,6 +35,9 @@ def now() -> float:
     return _EPOCH + time.perf_counter()
 
 
+Span = tuple[str, float, float]
+
+
 class Pending(NamedTuple):
     op: Op
     work: Any
@@ -42,16 +47,26 @@ class Pending(NamedTuple):
     """Whether the operation is abandoned if the program drops its handle."""
     group: Callable[[], object]
     """A weak reference to its group."""
+    blocks_after: int | None = None
+    """If the device's main stream waits for it: how many operations had been begun by then."""
+
+
+class Comparer(Protocol):
+    def agrees(self, op: Op) -> bool: ...
 
 
 class Ledger:
-    def __init__(self, rank: int, world_size: int, board: Board | None = None) -> None:
-        self.rank, self.world_size, self.board = rank, world_size, board
+    """Unless it is ``strict``, whatever PyTorch lets a program get away with still works."""
+
+    def __init__(
+        self, rank: int, world_size: int, board: Comparer | None = None, strict: bool = True
+    ) -> None:
+        self.rank, self.world_size, self.board, self.strict = rank, world_size, board, strict
         self.lock = threading.RLock()
         self.counts: dict[Series, int] = {}
         self.broken: set[Series] = set()
         self.rejected: set[tuple[Series, int]] = set()
-        self.latest: deque[Op] = deque(maxlen=_REMEMBERED)
+        self.latest: deque[Op] = deque(maxlen=remembered(world_size))
         self.last_on: dict[Series, Op] = {}
         self.pending: dict[int, Pending] = {}
         self.handed_out = 0
@@ -60,51 +75,77 @@ class Ledger:
         self.communicators: set[int] = set()
         self.refused: Op | None = None
         self.dropped: Op | None = None
-        self.world, self.in_job, self.renumbered = 0, True, False
+        self.unreliable = self.full = False
+        self.verdict: Exception | None = None
+        self.released = threading.Event()
+        self.world, self.in_job = 0, True
         """The default group's number, and whether its ranks are those of the job."""
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self.begun = self.changes = 0
-        self.recorded: list[Op] | None = None
-        self.spans: list[tuple[str, float, float]] = []
+        self.recorded: list[Op] | deque[Op] | None = None
+        self.spans: list[Span] | deque[Span] = []
 
     def begin(self, op: Op) -> None:
-        """Number ``op``. If a peer's differs, never return: the referee will end the job."""
+        """Number ``op``. If a peer's differs, hold it back until the job is ended."""
         thread = threading.get_ident()
         with self.lock:
             self.sweep(everything=False)
             self.check_handle()
             op.index, op.order, op.start = self.counts.get(op.series, 0), self.begun, now()
             self.begun += 1
-            self.counts[op.series] = op.index + 1
             self.latest.append(op)
-            self.last_on[op.series] = op
             self.communicators.add(thread)
             self.changes += 1
             if self.recorded is not None and op.series.kind != "new_group":
                 self.recorded.append(op)
-            if self.board is None or not self._comparable(op) or self.board.agrees(op):
+            if not op.index and len(self.counts) >= MOST_SERIES:
+                self.full = True
+            else:
+                self.counts[op.series] = op.index + 1
+                self.last_on[op.series] = op
+                if self.board and self._comparable(op) and not self.board.agrees(op):
+                    self.refused = self.refused or op
+            if self.refused is None and self.verdict is None:
                 return
-            self.refused = self.refused or op
             self.waiting[thread] = [op]
-        threading.Event().wait()
+        self.released.wait()
+        self.waiting.pop(thread, None)
+        raise self.verdict or AssertionError
+
+    def release(self, verdict: Exception) -> None:
+        """Raise ``verdict`` in every call that is held back, and in all later ones."""
+        self.verdict = verdict
+        self.released.set()
 
     def reject(self, op: Op) -> None:
         """Note that the backend refused ``op``. It keeps its number, as on the other ranks."""
         with self.lock:
-            self.rejected.add((op.series, op.index))
+            if len(self.rejected) < MOST_SERIES:
+                self.rejected.add((op.series, op.index))
+            else:
+                self.unreliable = True
             if self.recorded and op in self.recorded:
                 self.recorded.remove(op)
 
     def track(self, entry: Pending) -> None:
         op, work = entry.op, entry.work
         with self.lock:
+            if len(self.pending) >= MOST_PENDING:
+                del self.pending[next(iter(self.pending))]
             self.pending[id(work)] = entry
             if entry.must_be_kept:
                 self.handed_out = id(work)
-        if self.recorded is not None:
+        if self.recorded is not None and op.end is None:
             # Gloo has no future for messages or reduce-scatter. Those end when they are waited for.
             with contextlib.suppress(RuntimeError):
                 work.get_future().add_done_callback(lambda _: _end(op))
+
+    def follow_on_device(self, op: Op) -> None:
+        """The host is past ``op``, which an accelerator may not even have started."""
+        _end(op)
+        if mark := queued.mark():
+            after = self.begun if mark.on_main_stream else None
+            self.track(Pending(op, mark, [], False, lambda: True, after))
 
     def finish(self, entry: Pending, failed: bool = False) -> None:
         op = entry.op
@@ -123,12 +164,17 @@ class Ledger:
         with self.lock:
             ended = []
             for entry in self.pending.values():
-                if entry.op.series.kind == "collective" and entry.work.is_completed():
+                if _is_complete(entry):
                     ended.append(entry)
                 elif not everything:
                     break
             for entry in ended:
                 self.finish(entry)
+
+    def unfinished(self) -> list[Op]:
+        """Return what is begun, and not known to be over."""
+        with self.lock:
+            return [entry.op for entry in self.pending.values() if not _is_complete(entry)]
 
     def check_handle(self) -> None:
         """See whether the program has kept the last handle that it got."""
@@ -139,6 +185,8 @@ class Ledger:
         alone = self.communicators == {threading.get_ident()}
         if entry.must_be_kept and alone and sys.getrefcount(entry.work) <= 2:
             self.dropped = self.dropped or entry.op
+            if not self.strict:
+                del self.pending[self.handed_out]
 
     def history(self) -> list[Op]:
         ops = [*self.latest, *self.last_on.values(), *(entry.op for entry in self.pending.values())]
@@ -149,6 +197,17 @@ class Ledger:
         return op.name != "recv" or not any(
             other.peer == ANY_RANK for other in (op, *(e.op for e in self.pending.values()))
         )
+
+
+def remembered(world_size: int) -> int:
+    """How many calls a rank keeps. One process must read all ranks' in seconds."""
+    return max(40, min(_REMEMBERED, 100_000 // world_size))
+
+
+def _is_complete(entry: Pending) -> bool:
+    if entry.op.on_device:
+        return queued.is_complete(entry.work)
+    return entry.op.series.kind == "collective" and bool(entry.work.is_completed())
 
 
 def _end(op: Op) -> None:

@@ -5,7 +5,6 @@ its threads waits for an operation, waits for another of its threads, or is a li
 """
 
 import contextlib
-import dataclasses
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from types import FrameType
 from everyrank._torch import source
 from everyrank._watch.channel import Channel
 from everyrank._watch.ledger import Ledger
+from everyrank._watch.packing import pack
 from everyrank._watch.records import ANY_RANK, Op, State
 from everyrank._watch.sites import find_site, other_threads, owner, stack_of, with_source
 
@@ -21,56 +21,77 @@ THREAD_NAME = "everyrank"
 _REPORT_ANYWAY = 1.0
 # A thread that may be waiting in C++ is taken to, once it has used no processor time for this long.
 _IDLE_SECONDS = 0.7
+# A host that waits for its device spins, so all that shows is that it stays at one instruction.
+_STILL_SECONDS = 2.0
 # A daemon thread with only their code in it serves the others, and never calls the program's.
 _HELPERS = {"torch", "tqdm", "multiprocessing", "logging"}
 _JOINING = {"Thread.join", "_shutdown", "Future.result"}
 
 
 class Monitor:
-    def __init__(self, ledger: Ledger, channel: Channel) -> None:
+    """Reports what it sees, for a referee that is always there. It answers questions too."""
+
+    def __init__(self, ledger: Ledger, channel: Channel, tick: float | None = None) -> None:
         self.ledger, self.channel = ledger, channel
-        self.tick = 0.1 * max(1, ledger.world_size / 16)
+        self.tick = tick or 0.1 * max(1, ledger.world_size / 16)
         self.last_busy: dict[int, tuple[float, float]] = {}
         self.returned = self.stopped = False
-        self.posting = threading.Lock()
-        threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
+        self.thorough = True
+        """Whether an answer may look into DDP, which a running job should be spared."""
+        self.posting = threading.RLock()
+        self.changes, self.instruction = -1, (0, 0)
+        self.reported = self.moved_at = self.still_since = time.monotonic()
+        self.blocked_since: float | None = None
+        if tick is None:  # Otherwise the owner's thread calls `look`.
+            threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
 
     def report_return(self) -> None:
         """Say that the program has ended. From now on, only questions are answered."""
         with self.posting:
             self.returned = True
             self.ledger.check_handle()
-            self._post(self._state(None))
+            self.post(self.state(None))
+
+    def has_moved(self) -> bool:
+        self.ledger.sweep()
+        moved, self.changes = self.changes != self.ledger.changes, self.ledger.changes
+        if moved:
+            self.moved_at = self.still_since = time.monotonic()
+            self.blocked_since = None
+        return moved
+
+    def look(self, question: int | None, moved: bool) -> State:
+        moment, state = time.monotonic(), self.state(question)
+        blocked = not self.returned and self._add_position(state)
+        state.stalled_for = max(0.0, moment - (self.moved_at if state.waits else self.still_since))
+        if blocked and not moved and self.changes == self.ledger.changes:
+            self.blocked_since = self.blocked_since or moment
+            state.blocked_for = moment - self.blocked_since
+        else:
+            self.blocked_since = None
+        return state
 
     def _run(self) -> None:
-        changes, reported, blocked_since = -1, time.monotonic(), None
         while not self.stopped:
             time.sleep(self.tick)
-            self.ledger.sweep()
-            moved, changes = changes != self.ledger.changes, self.ledger.changes
+            was_blocked, moved = self.blocked_since, self.has_moved()
             question = self.channel.read("question", int)
-            due = question or blocked_since or time.monotonic() - reported > _REPORT_ANYWAY
+            due = question or was_blocked or time.monotonic() - self.reported > _REPORT_ANYWAY
             if (moved and not due) or (self.returned and not question):
                 continue
             with self.posting:
-                moment, state = time.monotonic(), self._state(question)
-                blocked = not self.returned and self._add_position(state)
-                if blocked and not moved and changes == self.ledger.changes:
-                    blocked_since = blocked_since or moment
-                    state.blocked_for = moment - blocked_since
-                else:
-                    blocked_since = None
+                state = self.look(question, moved)
                 if due or state.waits:
                     with contextlib.suppress(OSError):  # The next report may get through.
-                        self._post(state)
-                    reported = moment
+                        self.post(state)
+                    self.reported = time.monotonic()
 
-    def _state(self, question: int | None) -> State:
+    def state(self, question: int | None) -> State:
         book = self.ledger
         with book.lock:
             state = State(list(book.counts.items()), set(book.broken), set(book.rejected))
             state.refused, state.returned, state.answers = book.refused, self.returned, question
-            state.dropped, state.renumbered = book.dropped, book.renumbered
+            state.dropped, state.unreliable, state.full = book.dropped, book.unreliable, book.full
             pending = [entry.op for entry in book.pending.values()]
             state.open_to_any = {op.series for op in pending if op.peer == ANY_RANK}
             state.history = book.history() if question else None
@@ -79,25 +100,41 @@ class Monitor:
     def _add_position(self, state: State) -> bool:
         with other_threads() as frames:
             state.waits, blocked = self._look(frames)
-            at = find_site(frames[threading.main_thread().ident or 0]) if state.answers else None
+            main = threading.main_thread().ident or 0
+            if main in frames and self._is_still(frames[main]) and not blocked:
+                blocked = self._add_devices_wait(state)
+            at = find_site(frames.get(main)) if state.answers else None
             stacks = map(stack_of, frames.values() if state.answers else ())
             files = {source.torch_path(f.f_code.co_filename) for stack in stacks for f in stack}
         state.at = with_source(at)
-        if state.answers and blocked and files.isdisjoint(source.WAITS_IN_CPP):
+        asked = state.answers and self.thorough
+        if asked and blocked and not state.queued and files.isdisjoint(source.WAITS_IN_CPP):
             for model in list(self.ledger.models):
                 state.without_gradient += source.without_gradient(model)
         return blocked
 
-    def _post(self, state: State) -> None:
-        def quoted(op: Op) -> Op:
-            return dataclasses.replace(op, site=with_source(op.site))
+    def post(self, state: State) -> None:
+        self.channel.post(f"{self.ledger.rank}.state", pack(state, with_source))
 
-        if state.history is not None:
-            state.history = list(map(quoted, state.history))
-            state.waits = list(map(quoted, state.waits))
-            state.refused = state.refused and quoted(state.refused)
-            state.dropped = state.dropped and quoted(state.dropped)
-        self.channel.post(f"{self.ledger.rank}.state", state)
+    def _is_still(self, frame: FrameType) -> bool:
+        if (instruction := (id(frame.f_code), frame.f_lasti)) != self.instruction:
+            self.instruction, self.still_since = instruction, time.monotonic()
+        return time.monotonic() - self.still_since > _STILL_SECONDS
+
+    def _add_devices_wait(self, state: State) -> bool:
+        """The main stream stands at the first unfinished operation that it was told to wait for."""
+        with self.ledger.lock:
+            entries = [entry for entry in self.ledger.pending.values() if entry.op.on_device]
+        head = next((entry for entry in entries if entry.blocks_after is not None), None)
+        if head is None or head.blocks_after is None:
+            # On another stream, it is worth showing, but proves nothing.
+            state.waits = state.waits or [entry.op for entry in entries[:1]]
+            return False
+        state.waits, state.queued = [head.op], True
+        # Only a call that was waited for at once is known to have been made on that stream.
+        later = (e.op for e in entries if head.blocks_after < e.op.order + 1 == e.blocks_after)
+        state.held = {(op.series, op.index) for op in later}
+        return True
 
     def _look(self, frames: dict[int, FrameType]) -> tuple[list[Op], bool]:
         """Return the operations that threads wait for, and whether that is all that they do."""
@@ -108,6 +145,7 @@ class Monitor:
                 entry.op
                 for entry in self.ledger.pending.values()
                 if entry.op.name not in ("send", "recv", "reduce_scatter")
+                and not entry.op.on_device
             ]
             # A group that is being destroyed waits for its open operations, on no line of its own.
             closing = any(entry.group() is None for entry in self.ledger.pending.values())

@@ -4,6 +4,8 @@ Records carry their own source text, and no instant in them means anything on an
 """
 
 import functools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -17,8 +19,25 @@ class Series(NamedTuple):
     ranks: tuple[int, ...]
     """Global ranks. For messages, the sender and then the receiver."""
     tag: int = 0
+    """A message's. For collectives, 1 is a group's second backend, whose order is its own."""
     world: int = 0
     """How often the ranks have made their default group again, which starts the names afresh."""
+
+
+class _Many(tuple[int, ...]):
+    """A plain tuple would hash every rank again at each look-up."""
+
+    @functools.cached_property
+    def hashed(self) -> int:
+        return hash(tuple(self))
+
+    def __hash__(self) -> int:
+        return self.hashed
+
+
+def as_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
+    listed = tuple(ranks)
+    return listed if len(listed) <= 64 else _Many(listed)
 
 
 ANY_RANK = -1
@@ -36,6 +55,11 @@ class Terms(NamedTuple):
     """The ranks of a group that is being made."""
     subject: str | None = None
     """The FSDP unit whose parameters these are."""
+
+    def essence(self) -> "Terms":
+        """Leave out what a backend never sees: shapes, and the lists given to ``new_group``."""
+        tensors = tuple([(dtype, (math.prod(shape),)) for dtype, shape in self.tensors])
+        return self._replace(tensors=tensors, members=None)
 
 
 class Guard(NamedTuple):
@@ -86,6 +110,8 @@ class Op:
     """Its place among all that this rank did."""
     in_thread: bool = False
     """Whether a Python thread other than the main one made it."""
+    on_device: bool = False
+    """Whether its tensors are on an accelerator, whose backend may only queue it."""
     start: float = 0.0
     end: float | None = None
 
@@ -106,15 +132,28 @@ class State:
     """It goes on when one of these ends."""
     blocked_for: float = 0.0
     """For how many seconds none of its threads could do anything else."""
+    stalled_for: float = 0.0
+    """For how many seconds it has waited, or else stood at one instruction."""
+    queued: bool = False
+    """Whether it is the rank's device that waits. The host may still use the CPU's backend."""
+    held: set[tuple[Series, int]] = field(default_factory=set)
+    """What the host has issued, and the device can't start until its wait is over."""
     refused: Op | None = None
     """An operation that was held back because a peer's differs."""
     dropped: Op | None = None
     """A message whose handle the program let go of without waiting."""
-    renumbered: bool = False
-    """Whether it joined a default group under another rank. Peers can't tell, so nothing holds."""
+    unreliable: bool = False
+    """Whether it has lost count, as when it joins a default group under another rank."""
+    full: bool = False
+    """Whether it has so many series that it counts no new one."""
     without_gradient: list[str] = field(default_factory=list)
     """The parameters that a DDP model still waits for, after a backward pass that is over."""
     returned: bool = False
+    ending: str = ""
+    """In a job that is watched from inside, how it left: "process", "group", or "connection" if it
+    failed only because a peer had gone."""
+    raised: str = ""
+    """The exception that it left with."""
     at: Site | None = None
     history: list[Op] | None = None
     """The latest and all unfinished operations. Like source text, sent only on request."""

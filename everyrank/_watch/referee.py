@@ -4,12 +4,19 @@ import time
 
 from everyrank._errors import DeadlockError, JobTimeout
 from everyrank._watch.channel import Channel
-from everyrank._watch.judge import Fault, explain_fault, explain_timeout, find_fault, likely_cause
+from everyrank._watch.judge import Fault, Finding, explain_fault, explain_timeout, find_fault
+from everyrank._watch.packing import gather_states
 from everyrank._watch.records import State
 
 _LOOK_EVERY = 0.05
 # Once a fault is certain, ranks that are still moving get this long to reach a place to wait.
 _SETTLE_SECONDS = 2.0
+
+
+def deadlock_error(finding: Finding) -> DeadlockError:
+    error = DeadlockError(finding.text)
+    error.culprits = finding.culprits
+    return error
 
 
 class Referee:
@@ -33,7 +40,7 @@ class Referee:
         if not ended and (now - self.looked < _LOOK_EVERY or not (self.explain or late)):
             return None
         self.looked = now
-        self.states |= self.channel.gather("state", range(self.world_size), State)
+        self.states |= gather_states(self.channel, range(self.world_size))
         fault = find_fault(self.states) if self.explain else None
         if fault is None and not late:
             if self.in_doubt_since:  # The reader's own timeout expired, and they carried on.
@@ -55,9 +62,7 @@ class Referee:
         if len(settled) < self.world_size and now - self.in_doubt_since < _SETTLE_SECONDS:
             return None
         if fault is not None:
-            error = DeadlockError(explain_fault(fault, self.states, self.world_size))
-            error.culprits = likely_cause(fault, self.states).culprits
-            return error
+            return deadlock_error(explain_fault(fault, self.states, self.world_size))
         assert self.timeout is not None
         return JobTimeout(explain_timeout(self.timeout, self.states, self.world_size))
 

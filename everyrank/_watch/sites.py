@@ -90,24 +90,31 @@ if hasattr(os, "register_at_fork"):  # A DataLoader may fork during a pause.
 
 def _walk(frames: list[FrameType], through: str | None) -> Site | None:
     function = library = pytorch = None
-    own: list[Frame] = []
+    own: list[tuple[str, int]] = []
     for frame in frames:
-        file = frame.f_code.co_filename
-        if (whose := owner(file)) == "reader":
-            own.append(Frame(file, frame.f_lineno))
-        elif whose == "library":
-            library = library or Frame(file, frame.f_lineno)
-        elif whose == "torch":
-            name, part = role(file, frame.f_code.co_name)
+        code = frame.f_code
+        if (whose := owner(code.co_filename)) == "torch":
+            name, part = role(code.co_filename, code.co_name)
             if not own:
-                pytorch, function = Frame(file, frame.f_lineno), name or function
+                pytorch, function = frame, name or function
                 if part and through != source.DDP_BUFFERS and part != source.RECOMPUTATION:
                     through = part
             if part == source.RECOMPUTATION and through is None:
                 through = part
-    if (shown := own[0] if own else library or pytorch) is None:
+        elif whose == "reader":
+            own.append((code.co_filename, frame.f_lineno))
+        elif whose == "library":
+            library = library or frame
+    if own:
+        return _site(tuple(own), function, through)
+    if (shown := library or pytorch) is None:
         return None
-    return Site(shown.file, shown.line, function, through, stack=tuple(reversed(own)))
+    return Site(shown.f_code.co_filename, shown.f_lineno, function, through)
+
+
+@functools.lru_cache(1024)
+def _site(own: tuple[tuple[str, int], ...], function: str | None, through: str | None) -> Site:
+    return Site(*own[0], function, through, stack=tuple(Frame(*at) for at in reversed(own)))
 
 
 def run_program(program: Callable[..., T], *args: object) -> T:

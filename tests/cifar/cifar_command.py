@@ -11,7 +11,7 @@ import cifar_forms as forms
 import pytest
 import torch
 
-from everyrank._launch.session import loopback_interface
+from everyrank._launch.processes import loopback_interface
 from everyrank.cifar._cli import main
 
 FILES = "--data data.tar.gz --report report.json"

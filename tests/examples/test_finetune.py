@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from everyrank import RankError, launch, tiny
-from everyrank._launch.session import loopback_interface
+from everyrank._launch.processes import loopback_interface
 from examples import finetune
 
 

@@ -16,6 +16,7 @@ from everyrank._watch import hooks
 from everyrank._watch.channel import FolderChannel, StoreChannel, wait_until
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.monitor import THREAD_NAME, Monitor
+from everyrank._watch.packing import gather_states, pack
 from everyrank._watch.records import Op, Series, Site, State, Terms
 from everyrank._watch.referee import Referee
 
@@ -34,9 +35,9 @@ def receiving(rank, **fields):
 
 
 def test_a_record_arrives_as_it_was_posted(channel):
-    channel.post("1.state", receiving(0))
-    channel.post("1.state", state := receiving(1, blocked_for=2.5))
-    assert channel.gather("state", range(3), State) == {1: state}
+    channel.post("1.state", pack(receiving(0)))
+    channel.post("1.state", pack(state := receiving(1, blocked_for=2.5)))
+    assert gather_states(channel, range(3)) == {1: state}
     assert channel.has_all("state", [1]) and not channel.has_all("state", [0, 1])
 
 
@@ -70,22 +71,22 @@ def test_the_first_to_settle_a_key_decides_it():
 def test_an_old_report_convicts_nobody(channel, answering, accused):
     referee = Referee(channel, 2, explain=True, timeout=None)
     for rank in range(2):
-        channel.post(f"{rank}.state", receiving(rank, blocked_for=600))
+        channel.post(f"{rank}.state", pack(receiving(rank, blocked_for=600)))
     assert referee.verdict(ended=True) is None
     for rank in answering:
         answer = receiving(rank, blocked_for=600, answers=channel.read("question", int))
-        channel.post(f"{rank}.state", answer)
+        channel.post(f"{rank}.state", pack(answer))
     assert (referee.verdict(ended=True) is not None) == accused
 
 
 def test_ranks_that_were_blocked_one_after_the_other_are_asked_again(channel):
     referee = Referee(channel, 2, explain=True, timeout=None)
     for rank in range(2):
-        channel.post(f"{rank}.state", receiving(rank, blocked_for=0.4))
+        channel.post(f"{rank}.state", pack(receiving(rank, blocked_for=0.4)))
     referee.verdict(ended=True)
     time.sleep(0.5)
     for rank in range(2):
-        channel.post(f"{rank}.state", receiving(rank, blocked_for=0.4, answers=1))
+        channel.post(f"{rank}.state", pack(receiving(rank, blocked_for=0.4, answers=1)))
     assert referee.verdict(ended=True) is None and channel.read("question", int) == 2
 
 
@@ -117,12 +118,12 @@ def test_a_rank_can_referee_its_own_job_through_a_store():
 
 def test_files_alone_are_judged_without_torch(tmp_path):
     for rank in range(2):
-        FolderChannel(tmp_path).post(f"{rank}.state", receiving(rank, blocked_for=1))
+        FolderChannel(tmp_path).post(f"{rank}.state", pack(receiving(rank, blocked_for=1)))
     code = """
 import pathlib, sys
-from everyrank._watch import channel, judge, records
-states = channel.FolderChannel(pathlib.Path()).gather("state", range(2), records.State)
-print(ascii(judge.explain_fault(judge.find_fault(states), states, 2)), "torch" in sys.modules)
+from everyrank._watch import channel, judge, packing
+states = packing.gather_states(channel.FolderChannel(pathlib.Path()), range(2))
+print(ascii(judge.explain_fault(judge.find_fault(states), states, 2).text), "torch" in sys.modules)
 """
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True

@@ -73,8 +73,9 @@ def read_folder(folder: Path) -> tuple[dict[int, Dump], set[int]]:
     prefixes = sorted({name[1] for name, dump in read.items() if dump})
     if not prefixes:
         raise DumpError(
-            f"{folder} holds no Flight Recorder dump that can be read. Expected a pickle or JSON "
-            f"file of under {MAX_BYTES >> 20} MB for each rank, with a name that ends in its rank."
+            f"{folder} holds no records of `everyrank watch`, and no Flight Recorder dump that can "
+            f"be read: a pickle or JSON file of under {MAX_BYTES >> 20} MB for each rank, with a "
+            "name that ends in its rank."
         )
     dumps: dict[int, Dump] = {}
     files: dict[int, re.Match[str]] = {}

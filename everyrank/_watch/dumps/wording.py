@@ -40,8 +40,7 @@ def explain(found: Findings, dumps: dict[int, Dump], unreadable: set[int]) -> st
         notes.append(f"There is no dump of {name_ranks(missing)}.")
     if unreadable:
         notes.append(f"The dump of {name_ranks(unreadable)} is cut short or damaged.")
-    text = "\n\n".join([*parts, *map(_fill, notes)])
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)  # It came from a file.
+    return "\n\n".join([*parts, *map(_fill, notes)])
 
 
 def _headline(found: Findings) -> str:

@@ -1,10 +1,12 @@
 """Decide from the ranks' states whether the job can still end well."""
 
+import functools
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Literal, NamedTuple
 
-from everyrank._watch.records import ANY_RANK, Op, Series, State
+from everyrank._watch.records import ANY_RANK, Op, Series, State, as_ranks
 
 States = Mapping[int, State]
 
@@ -21,8 +23,9 @@ class Fault(NamedTuple):
     stuck: tuple[int, ...] = ()
 
 
-def find_fault(states: States) -> Fault | None:
-    if any(state.renumbered for state in states.values()):
+def find_fault(states: States, strict: bool = True) -> Fault | None:
+    """Unless ``strict``, only what keeps a rank from going on is a fault."""
+    if any(state.unreliable for state in states.values()):
         return None
     refused = [state.refused for state in states.values() if state.refused]
     if refused:
@@ -30,7 +33,9 @@ def find_fault(states: States) -> Fault | None:
         return Fault("mismatch", first.series, first.index)
     dropped = [state.dropped for _, state in sorted(states.items()) if state.dropped]
     careless = Fault("dropped", dropped[0].series, dropped[0].index) if dropped else None
-    return _abandoned(states) or _cycle(states) or careless
+    if strict:
+        return _differing(states) or _abandoned(states) or _cycle(states) or careless
+    return _differing(states) or _forsaken(states) or _cycle(states)
 
 
 def calls_at(states: States, series: Series, index: int) -> dict[int, Op]:
@@ -39,11 +44,26 @@ def calls_at(states: States, series: Series, index: int) -> dict[int, Op]:
         rank: op
         for rank, state in sorted(states.items())
         for op in state.history or ()
-        if (op.series, op.index) == (series, index)
+        if op.index == index and op.series == series
     }
 
 
-def absent(states: States, op: Op, rank: int) -> list[int]:
+def absentees(states: States) -> Callable[[Op, int], tuple[int, ...]]:
+    """Return ``absent``, made to do its work once for all the ranks of a collective."""
+    known: dict[Hashable, tuple[int, ...]] = {}
+
+    def find(op: Op, rank: int) -> tuple[int, ...]:
+        if op.series not in states[rank].counts:
+            return ()
+        key = op.series, op.index, op.group_ranks, rank if op.peer is not None else None
+        if key not in known:
+            known[key] = as_ranks(_absent(states, op, rank))
+        return known[key]
+
+    return find
+
+
+def _absent(states: States, op: Op, rank: int) -> list[int]:
     """Return the ranks that ``rank``'s ``op`` needs, and that are not known to have arrived."""
     if op.peer == ANY_RANK:
         others = [peer for peer in op.group_ranks if peer != rank]
@@ -58,11 +78,14 @@ def absent(states: States, op: Op, rank: int) -> list[int]:
         for peer in needed
         if _count(states, peer, op.series) <= op.index
         or (op.series, op.index) in states[peer].rejected
+        or (op.series, op.index) in states[peer].held
     ]
 
 
 def _count(states: States, rank: int, series: Series) -> int:
-    return states[rank].counts.get(series, 0) if rank in states else 0
+    if rank not in states:
+        return 0
+    return states[rank].counts.get(series, sys.maxsize if states[rank].full else 0)
 
 
 def _takes_any(receiver: State | None, series: Series) -> bool:
@@ -72,22 +95,54 @@ def _takes_any(receiver: State | None, series: Series) -> bool:
     return series._replace(ranks=(ANY_RANK, series.ranks[1])) in receiver.open_to_any
 
 
+def _differing(states: States) -> Fault | None:
+    """Find a wait in calls that differ. A large job's, or a device's, reach the backend unseen."""
+    waited: dict[tuple[Series, int], Op] = {}
+    for state in states.values():
+        waited |= {(op.series, op.index): op for op in state.waits}
+    broken = set().union(*(state.broken for state in states.values()))
+    for (series, index), op in sorted(waited.items(), key=lambda item: item[1].order):
+        if series in broken or (series.kind == "message" and not op.on_device):
+            continue
+        needed = op.group_ranks if op.name == "new_group" else series.ranks
+        known = {r: states[r] for r in needed if r in states and series in states[r].counts}
+        terms = {call.terms for call in calls_at(known, series, index).values()}
+        if len(terms if op.name == "new_group" else {each.essence() for each in terms}) > 1:
+            return Fault("mismatch", series, index)
+    return None
+
+
+def _forsaken(states: States) -> Fault | None:
+    """Find a wait for a rank that has left."""
+    returned = {rank for rank, state in states.items() if state.returned}
+    absent, has_left = absentees(states), functools.cache(returned.intersection)
+    for rank, state in sorted(states.items()):
+        for op in () if state.returned else state.waits:
+            missing = absent(op, rank)
+            if len(has_left(missing)) >= (len(missing) if op.peer == ANY_RANK else 1) > 0:
+                return Fault("abandoned", op.series, op.index)
+    return None
+
+
 def _abandoned(states: States) -> Fault | None:
     returned = {rank for rank, state in states.items() if state.returned}
     broken = set().union(*(state.broken for state in states.values()))
     # A call that failed on the spot leaves nobody waiting.
     broken |= {series for state in states.values() for series, _ in state.rejected}
+    most: dict[Series, int] = {}
+    for state in states.values() if returned else ():
+        most |= {series: n for series, n in state.counts.items() if n > most.get(series, 0)}
     faults = {
         Fault("abandoned", series, made)
-        for state in states.values()
-        for series, count in state.counts.items()
+        for series, count in most.items()
         if series not in broken and ANY_RANK not in series.ranks
         for peer in returned.intersection(series.ranks)
         if (made := _count(states, peer, series)) < count
     }
 
     def began(fault: Fault) -> tuple[float, Fault]:
-        calls = calls_at(states, fault.series, fault.position).values()
+        known = {rank: states[rank] for rank in fault.series.ranks if rank in states}
+        calls = calls_at(known, fault.series, fault.position).values()
         return min((op.order for op in calls), default=math.inf), fault
 
     return min(faults, key=began, default=None)
@@ -97,15 +152,27 @@ def _cycle(states: States) -> Fault | None:
     returned = {rank for rank, state in states.items() if state.returned}
     stuck = {rank for rank, state in states.items() if state.blocked_for > _BLOCKED_SECONDS}
 
+    absent = absentees(states)
+
+    @functools.cache
+    def still(peers: Collection[int], queued: bool) -> int:
+        """Count those that can't come. Behind a waiting device, the host is still free."""
+        return sum(
+            peer in returned or (peer in stuck and (queued or not states[peer].queued))
+            for peer in peers
+        )
+
     def can_move(rank: int) -> bool:
         for op in states[rank].waits:
-            still = [peer in stuck or peer in returned for peer in absent(states, op, rank)]
-            if not (still and (all(still) if op.peer == ANY_RANK else any(still))):
+            peers = absent(op, rank)
+            needed = len(peers) if op.peer == ANY_RANK else 1
+            if not peers or still(peers, states[rank].queued) < needed:
                 return True
         return False
 
     while free := {rank for rank in stuck if can_move(rank)}:
         stuck -= free
+        still.cache_clear()
     if not stuck:
         return None
     op = states[min(stuck)].waits[0]

@@ -5,11 +5,16 @@ from collections.abc import Collection
 from everyrank._torch import source
 from everyrank._watch.judge.analysis import Fault, States, calls_at
 from everyrank._watch.judge.divergence import Cause, of_divergence
+from everyrank._watch.judge.phrases import name_ranks
 from everyrank._watch.records import ANY_RANK, Op, Site
 
 _NEW_GROUP = (
     "new_group was called on some ranks only, or with different lists. Every rank must make every "
     "group, in the same order, even one that it doesn't belong to."
+)
+_SPLIT_GROUP = (
+    "only some ranks split a group, as split_group and a DeviceMesh do. Every rank of the parent "
+    "group must make that call, in the same order, even one that gets no part."
 )
 _UNEVEN = "an all-to-all's split sizes disagree. Exchange the counts first, then the data."
 
@@ -23,8 +28,12 @@ def likely_cause(fault: Fault, states: States) -> Cause:
             "message, and without the explainer the job hangs. Keep every handle, and wait on it.",
             (rank,),
         )
+    members = (rank for rank in fault.series.ranks if rank in states)
+    if failed := sorted(r for r in members if states[r].returned and states[r].raised):
+        text = f"the exception on {name_ranks(failed)}. Its traceback is in that rank's output."
+        return Cause(text, tuple(failed))
     if fault.series.kind == "new_group":
-        return Cause(_NEW_GROUP)
+        return Cause(_SPLIT_GROUP if fault.series.group else _NEW_GROUP)
     if raised := [r for r, s in states.items() if (fault.series, fault.position) in s.rejected]:
         text = "this call raised an error on another rank, which caught it and went on."
         return Cause(text, tuple(sorted(raised)))
@@ -116,8 +125,8 @@ def _of_terms(calls: Collection[Op]) -> str | None:
 
 def _of_messages(waits: Collection[Op]) -> str | None:
     names = {op.name for op in waits}
-    if any(op.name == "new_group" for op in waits):
-        return _NEW_GROUP
+    if names & {"new_group", "split_group"}:
+        return _NEW_GROUP if "new_group" in names else _SPLIT_GROUP
     sends = {op.series.ranks for op in waits if op.name == "send"}
     if any(op.name == "recv" and op.series.ranks in sends for op in waits):
         return "a send and its recv have different tags or groups, so they don't match."

@@ -1,87 +1,128 @@
 """Say where each rank is, and where the ranks first disagree."""
 
+import functools
 import itertools
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-from everyrank._watch.judge.analysis import Fault, States, absent, calls_at
+from everyrank._watch.judge.analysis import Fault, States, absentees, calls_at
 from everyrank._watch.judge.causes import likely_cause
 from everyrank._watch.judge.phrases import by_value, name_ranks
 from everyrank._watch.records import ANY_RANK, Op, Series, Site, State
 
 _WIDTH = 88
 _ROOT_WORDS = {"broadcast": "from", "scatter": "from", "gather": "to", "reduce": "to"}
+_MOST_ROWS = 8
 
 
-def explain_fault(fault: Fault, states: States, world_size: int) -> str:
+class Finding(NamedTuple):
+    text: str
+    culprits: tuple[int, ...] = ()
+
+
+def explain_fault(fault: Fault, states: States, world_size: int) -> Finding:
     if fault.kind == "mismatch":
         headline = "The ranks' calls don't match."
     elif fault.kind == "dropped":
         headline = "A message may never arrive."
+    elif fault.kind == "abandoned" and any(state.ending for state in states.values()):
+        headline = "A rank has left, while others wait for it."
     elif all(state.returned for state in states.values()):
         headline = "Every rank has returned, but one call was never matched."
     else:
         headline = "The ranks can no longer make progress."
+    cause = likely_cause(fault, states)
     paragraphs = [
         headline,
-        _positions(states, world_size),
+        positions(states, range(world_size)),
         _disagreement(fault, states) if fault.kind != "dropped" else "",
         _earlier_drift(fault, states),
-        _fill(f"Likely cause: {likely_cause(fault, states).text}"),
+        fill(f"Likely cause: {cause.text}"),
     ]
-    return "\n\n".join(filter(None, paragraphs))
+    return Finding("\n\n".join(filter(None, paragraphs)), cause.culprits)
 
 
 def explain_timeout(seconds: float, states: States, world_size: int) -> str:
     return (
         f"The job did not finish within its timeout of {seconds:g} s.\n\n"
-        f"{_positions(states, world_size)}\n\n"
+        f"{positions(states, range(world_size))}\n\n"
         "If it is only slow, raise the timeout or leave it out."
     )
 
 
-def _positions(states: States, world_size: int) -> str:
-    alike: dict[tuple[str, str, str], list[int]] = {}
-    for rank in range(world_size):
-        alike.setdefault(_position(states.get(rank)), []).append(rank)
-    return "\n".join(
-        _fill(f"{name_ranks(ranks).capitalize()} {one if len(ranks) == 1 else many}", "  ") + lines
-        for (one, many, lines), ranks in alike.items()
-    )
+def positions(states: States, among: Collection[int]) -> str:
+    alike = by_value((rank, _position(states.get(rank))) for rank in among)
+    if len(alike) > _MOST_ROWS:  # A mesh has many groups that do the same.
+        alike = by_value((r, _position(states.get(r), False)) for r in among)
+    rows = [
+        (ranks, fill(f"{name_ranks(ranks).capitalize()} {many if ranks[1:] else one}", "  ") + at)
+        for (one, many, at), ranks in alike.items()
+    ]
+    return "\n".join(_fewest(rows))
 
 
-def _position(state: State | None) -> tuple[str, str, str]:
+def _fewest(rows: list[tuple[list[int], str]]) -> list[str]:
+    """Fit rows on a screen. Those of the fewest ranks say the most, and the largest is the rule."""
+    if len(rows) <= _MOST_ROWS + 1:
+        return [text for _, text in rows]
+    rows = sorted(rows, key=lambda row: len(row[0]))
+    others = sum(len(ranks) for ranks, _ in rows[_MOST_ROWS - 1 : -1])
+    shown = [text for _, text in [*rows[: _MOST_ROWS - 1], rows[-1]]]
+    return [*shown, f"({others} more ranks are left out.)"]
+
+
+def _position(state: State | None, exact: bool = True) -> tuple[str, str, str]:
     """Return what a rank does, in the singular and the plural, and the lines to show."""
-    if state and state.returned:
-        return "has returned.", "have returned.", ""
+    if state and state.returned and not state.waits:
+        if state.raised:
+            return f"raised {state.raised}", f"raised {state.raised}", _line(state.at)
+        if state.ending == "group":
+            return "has destroyed its group:", "have destroyed their group:", _line(state.at)
+        verb = "ended" if state.ending else "returned"
+        return f"has {verb}.", f"have {verb}.", ""
     if state is None or state.history is None:
-        why = "still starting, stopped, or inside native code."
+        why = "dead, stopped, still starting, or inside native code."
         return f"gave no answer: {why}", f"gave no answer: {why}", ""
     if not state.waits:
         return "is running:", "are running:", _line(state.at)
     op = state.refused or state.waits[0]
-    what = f"in {_call(op)}{_group(op)}:"
+    what = f"in {_call(op)}{_group(op)}:" if exact else f"in {op.name}:"
     lines = _line(op.site)
     for frame in reversed(op.site.stack[-4:-1] if op.site else ()):
         if any(guard.kind in ("if", "else") for guard in frame.guards):
             lines += _line(Site(frame.file, frame.line, text=frame.text), "called from ")
     if state.at and op.site and state.at[:2] != op.site[:2]:
         lines += _line(state.at, "now at ")
+    if state.ending == "connection":
+        return f"lost its connection {what}", f"lost their connection {what}", lines
+    if state.queued and not state.refused:
+        what = what.removesuffix(":").removesuffix(",") + ", queued on the device:"
     return f"waits {what}", f"wait {what}", lines
+
+
+def who_waits(states: States, ranks: Iterable[int]) -> list[str]:
+    absent = absentees(states)
+    alike = by_value(
+        (rank, (op.series, op.index, absent(op, rank)))
+        for rank in ranks
+        for op in states[rank].waits[:1]
+    )
+    rows = [
+        (waiting, _row(f"{name_ranks(waiting)} wait{'s' * (len(waiting) == 1)} {_for(*key)}"))
+        for key, waiting in alike.items()
+        if key[2]
+    ]
+    return _fewest(rows)
+
+
+def _for(series: Series, index: int, missing: tuple[int, ...]) -> str:
+    return f"for {name_ranks(missing)}, in {_numbered(series, index)}"
 
 
 def _disagreement(fault: Fault, states: States) -> str:
     if fault.kind == "cycle":
-        lines = [
-            f"{name_ranks(waiting)} wait{'s' * (len(waiting) == 1)} for {name_ranks(missing)}, "
-            f"in {what}"
-            for (what, missing), waiting in by_value(
-                (rank, (_numbered(op.series, op.index), tuple(absent(states, op, rank))))
-                for rank in fault.stuck
-                for op in states[rank].waits[:1]
-            ).items()
-        ]
-        return "\n".join(["First disagreement:", *map(_row, lines)])
+        return "\n".join(["First disagreement:", *who_waits(states, fault.stuck)])
     calls = calls_at(states, fault.series, fault.position)
     rows = []
     for rank in sorted(fault.series.ranks):
@@ -91,10 +132,11 @@ def _disagreement(fault: Fault, states: States) -> str:
         elif rank in states and states[rank].counts.get(fault.series, 0) > fault.position:
             rows.append((rank, "made it, too long ago to say where"))
         elif rank in states and states[rank].returned:
-            rows.append((rank, "returned without making it"))
+            verb = "left" if states[rank].ending else "returned"
+            rows.append((rank, f"{verb} without making it"))
         else:
             rows.append((rank, "not there yet"))
-    lines = [_row(f"{name_ranks(ranks)}: {text}") for text, ranks in by_value(rows).items()]
+    lines = _fewest([(r, _row(f"{name_ranks(r)}: {text}")) for text, r in by_value(rows).items()])
     return "\n".join([f"First disagreement, in {_numbered(fault.series, fault.position)}:", *lines])
 
 
@@ -108,7 +150,7 @@ def _earlier_drift(fault: Fault, states: States) -> str:
             break
         where = " and ".join(f"{place} on {name_ranks(ranks)}" for place, ranks in places.items())
         drift = f"It may have begun earlier: collective {index + 1} paired {where}."
-    return _fill(drift)
+    return fill(drift)
 
 
 def _call(op: Op, short: bool = False) -> str:
@@ -154,14 +196,15 @@ def _group(op: Op) -> str:
     return f" on {_group_name(op.series.group, op.group_ranks)}"
 
 
-def _group_name(name: str, ranks: Iterable[int]) -> str:
+@functools.lru_cache(4096)
+def _group_name(name: str, ranks: tuple[int, ...]) -> str:
     number = f"group {name}" if name.isdecimal() else "a group"
     return "the default group" if name == "0" else f"{number} ({name_ranks(ranks)})"
 
 
 def _numbered(series: Series, index: int) -> str:
     if series.kind == "new_group":
-        return f"call {index + 1} of new_group"
+        return f"call {index + 1} of {'split_group' if series.group else 'new_group'}"
     if series.kind == "collective":
         return f"collective {index + 1} on {_group_name(series.group, series.ranks)}"
     source, to = series.ranks
@@ -185,5 +228,5 @@ def _row(text: str) -> str:
     return textwrap.fill(text, _WIDTH, initial_indent="    ", subsequent_indent="      ")
 
 
-def _fill(text: str, indent: str = "") -> str:
+def fill(text: str, indent: str = "") -> str:
     return textwrap.fill(text, _WIDTH, subsequent_indent=indent, break_on_hyphens=False)

@@ -1,0 +1,64 @@
+"""The explainer of a ``launch`` in another launcher's job, where no caller supervises the ranks.
+
+A fault must end only the launch, so each rank wakes itself, and raises as it would on fresh ranks.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from everyrank._watch import hooks
+from everyrank._watch.channel import StoreChannel, wait_until
+from everyrank._watch.inside.link import own_connection
+from everyrank._watch.inside.settings import Settings
+from everyrank._watch.inside.watcher import Watcher
+from everyrank._watch.judge import Finding, explain_fault, find_fault
+from everyrank._watch.ledger import Ledger
+from everyrank._watch.packing import gather_states
+from everyrank._watch.referee import deadlock_error
+
+_UNUSED_TAG = 2**31 - 1
+_WAKING_SECONDS = 5.0
+
+
+def watch(ledger: Ledger, channel: StoreChannel) -> Watcher:
+    return Watcher(lambda: own_connection(channel.store), ledger, Settings(), _wake)
+
+
+def judge_the_end(channel: StoreChannel, world_size: int) -> None:
+    """Every rank has returned. See whether one of them made a call that was never matched."""
+    states = gather_states(channel, range(world_size))
+    returned = {rank: state for rank, state in states.items() if state.returned}
+    if fault := find_fault(returned):
+        channel.settle("verdict", explain_fault(fault, returned, world_size))
+
+
+def close_connections(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Wake whoever waits in these groups, on this rank or for it."""
+    for group in groups:
+        with contextlib.suppress(RuntimeError, ValueError):  # It may have been destroyed.
+            if dist.get_backend(group) == dist.Backend.GLOO:
+                # Gloo ignores abort(), but closes all of a group's connections if a wait times out.
+                for peer in set(range(group.size())) - {group.rank()}:
+                    with contextlib.suppress(RuntimeError):
+                        work = group.recv([torch.empty(1)], peer, _UNUSED_TAG)
+                        work.wait(timedelta(milliseconds=1))
+            group.abort()  # An orderly shutdown may wait for those same peers.
+
+
+def _wake(watcher: Watcher, verdict: Finding) -> None:
+    book = watcher.ledger
+    if watcher.desk.has_left:
+        return
+    if hooks.ledger is book:
+        hooks.ledger = None
+    book.release(deadlock_error(verdict))
+    close_connections(hooks.groups())
+    if not wait_until(lambda: not book.waiting, _WAKING_SECONDS):
+        # Nothing interrupts new_group, which waits in the store.
+        hooks.say(f"{verdict.text}\n\nRank {book.rank} can't be woken, so its process ends here.")
+        os._exit(1)

@@ -1,0 +1,88 @@
+"""Give a watcher to each default group that this process makes."""
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+from everyrank._torch.versions import too_old
+from everyrank._watch import hooks
+from everyrank._watch.inside.link import is_tcp, own_connection
+from everyrank._watch.inside.settings import Settings, inherited
+from everyrank._watch.inside.watcher import Watcher, end_process
+from everyrank._watch.ledger import Ledger
+
+_watcher: Watcher | None = None
+_holds_store, _groups = False, 0
+_inherited: list[Watcher] = []
+
+
+def attach() -> None:
+    if advice := too_old(torch.__version__):
+        hooks.say(f"This process is not watched. {advice}")
+    elif dist.is_available():
+        hooks.install(hooks.ledger)
+        hooks.on_default_group = _on_default_group
+        atexit.register(_at_exit)  # The program's own handlers come later, and so run earlier.
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_forget)
+
+
+def _on_default_group(group: dist.ProcessGroup | None) -> bool:
+    """Return whether the group is ours to watch. A ``launch`` brings its own explainer."""
+    try:
+        if (settings := inherited()) is None and _watcher is None:
+            return False
+        _leave("group", sys.exc_info()[1])
+        if group is not None and settings is not None and dist.get_backend(group) != "fake":
+            _join(group, settings)
+    except Exception as error:
+        hooks.ledger = None
+        hooks.say(f"This process is no longer watched, after {error!r}. The job goes on.")
+    return True
+
+
+def _join(group: dist.ProcessGroup, settings: Settings) -> None:
+    global _watcher, _holds_store, _groups
+    rank, size, stores = group.rank(), group.size(), [group.get_group_store()]
+    by_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    _holds_store = rank == 0 and is_tcp(stores[0]) and not by_launcher
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+    def connect() -> dist.Store:
+        # A launcher's store outlives a group, and still holds what earlier ones left in it.
+        store = dist.PrefixStore(f"everyrank/watch/{restart}/{size}", own_connection(stores.pop()))
+        return dist.PrefixStore(str(store.add(f"{rank}.turns", 1)), store)
+
+    _watcher = Watcher(connect, Ledger(rank, size, strict=False), settings, end_process)
+    _groups += 1
+    _watcher.umpire.number = _groups
+    hooks.install(_watcher.ledger)
+    if multiprocessing.parent_process() is not None:  # A forked child skips atexit.
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+
+
+def _leave(ending: str, error: BaseException | None) -> None:
+    global _watcher
+    if (watcher := _watcher) is not None:
+        _watcher = hooks.ledger = None
+        watcher.leave(ending, error, _holds_store)
+
+
+def _at_exit() -> None:
+    try:
+        _leave("process", getattr(sys, "last_value", None) or sys.exc_info()[1])
+    except (Exception, KeyboardInterrupt) as error:
+        hooks.say(f"There is no summary, because of {error!r}.")
+
+
+def _forget() -> None:
+    """A forked worker has none of the watcher's threads, and is no rank."""
+    global _watcher
+    if _watcher is not None:
+        _inherited.append(_watcher)  # Its handles must not be destroyed here.
+        _watcher = hooks.ledger = None

@@ -1,0 +1,83 @@
+"""Compare an operation with the peers' through the store, as the ``Board`` does in memory.
+
+The first rank to arrive leaves its call in a slot, and each later one gets that call back.
+"""
+
+import contextlib
+import functools
+import json
+import zlib
+from collections.abc import Hashable, Iterator
+
+import torch.distributed as dist
+
+from everyrank._watch.inside.link import Link, NoAnswer
+from everyrank._watch.ledger import Ledger
+from everyrank._watch.records import Op, Terms
+
+# One server answers every rank's every call. A larger job's calls are compared when it stalls.
+MOST_RANKS = 64
+_SLOTS = 8192
+
+
+class StoreBoard:
+    def __init__(self, link: Link, ledger: Ledger) -> None:
+        self.link, self.ledger = link, ledger
+        self.seen: dict[int, str] = {}
+
+    def agrees(self, op: Op) -> bool:
+        if len(op.series.ranks) < 2:
+            return True
+        if op.on_device:
+            # The host must stay ahead of its device. A later call is held back instead.
+            self.link.tell(functools.partial(self._compare_late, op))
+            return True
+        with contextlib.suppress(NoAnswer):
+            return self.link.ask(functools.partial(self._compare, op))
+        return True
+
+    def _compare_late(self, op: Op, store: dist.Store) -> None:
+        if not self._compare(op, store):
+            self.ledger.refused = self.ledger.refused or op
+
+    def _compare(self, op: Op, store: dist.Store) -> bool:
+        agreed = True
+        for key, claim in self._claims(op):
+            name, number = _spelt(key)
+            slot, label = (number + op.index) % _SLOTS, f"{name} {op.index}"
+            found, mine = self.seen.get(slot, ""), f"{label}\n{claim}"
+            for _ in range(2):  # The slot may hold an old call that this rank had no part in.
+                found = store.compare_set(f"slot/{slot}", found, mine).decode()
+                if (theirs := found.partition("\n"))[0] == label:
+                    agreed &= self._fit(op, claim, theirs[2])
+                    break
+            self.seen[slot] = found
+        return agreed
+
+    def _claims(self, op: Op) -> Iterator[tuple[Hashable, str]]:
+        if self._by_size(op):
+            yield op.series, str(op.bytes)
+        else:
+            yield op.series, _claim(op.terms, self.ledger.strict)
+        for pair, elements in op.shares:
+            yield (op.series, pair), str(elements)
+
+    def _fit(self, op: Op, mine: str, theirs: str) -> bool:
+        if self._by_size(op):
+            return int(mine) <= int(theirs) if op.name == "send" else int(mine) >= int(theirs)
+        return mine == theirs
+
+    def _by_size(self, op: Op) -> bool:
+        """Gloo delivers a message into any buffer that has room for it."""
+        return op.series.kind == "message" and not (self.ledger.strict or op.on_device)
+
+
+@functools.lru_cache(4096)
+def _spelt(key: Hashable) -> tuple[str, int]:
+    text = json.dumps(key)
+    return text, zlib.crc32(text.encode())
+
+
+@functools.lru_cache(4096)
+def _claim(terms: Terms, strict: bool) -> str:
+    return str(zlib.crc32(json.dumps(terms if strict else terms.essence()).encode()))

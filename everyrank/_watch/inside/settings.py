@@ -1,0 +1,25 @@
+"""What ``everyrank watch`` tells the processes under it. They inherit it in their environment."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+
+VARIABLE = "EVERYRANK_WATCH"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    out: str | None = None
+    keep_running: bool = False
+    stall: float = 30.0
+
+    def added_to(self, environ: Mapping[str, str]) -> dict[str, str]:
+        startup = os.path.join(os.path.dirname(__file__), "startup")
+        path = os.pathsep.join(filter(None, [startup, environ.get("PYTHONPATH")]))
+        return {**environ, "PYTHONPATH": path, VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+
+def inherited() -> Settings | None:
+    text = os.environ.get(VARIABLE)
+    return Settings(**json.loads(text)) if text else None

@@ -1,0 +1,186 @@
+"""Question the ranks when one of them stalls, and say what is wrong.
+
+Any rank can do this, and one at a time does: rank 0 if it answers, else a rank that is stalled.
+"""
+
+import contextlib
+import socket
+import sys
+import time
+from collections.abc import Collection
+
+from everyrank._watch import hooks
+from everyrank._watch.channel import polling
+from everyrank._watch.events import Event
+from everyrank._watch.inside import folder
+from everyrank._watch.inside.desk import FINAL, Desk, Extras
+from everyrank._watch.inside.settings import Settings
+from everyrank._watch.judge import Fault, Finding, find_fault
+from everyrank._watch.judge.occasions import Occasion, describe
+from everyrank._watch.judge.wording import positions
+from everyrank._watch.packing import Packed, pack, ranks_in, unpack
+from everyrank._watch.records import State
+from everyrank._watch.sites import with_source
+
+_SUSPECT_AFTER = _BETWEEN_ROUNDS = 2.0
+_TAKE_OVER_AFTER = 3.0
+# A rank that waits in C++ is known to only after a while.
+_SETTLE_SECONDS = 1.2
+
+
+class Umpire:
+    def __init__(self, desk: Desk, settings: Settings) -> None:
+        self.desk, self.link, self.settings = desk, desk.link, settings
+        book = desk.ledger
+        self.rank, self.size, self.strict = book.rank, book.world_size, book.strict
+        self.patience = 2.0 + self.size / 1000
+        self.packed: dict[int, Packed] = {}
+        self.states: dict[int, State] = {}
+        self.asked = self.rang = self.last_round = -float("inf")
+        self.alarms = 0
+        self.whistle, self.whistle_seen = "", time.monotonic()
+        self.number = 1
+        """Which of the job's default groups this is."""
+
+    def is_stalled(self) -> bool:
+        if self.desk.ledger.refused or (self.strict and self.desk.ledger.dropped):
+            return True
+        state = self.desk.latest
+        if state is None:
+            return False
+        return state.stalled_for > (_SUSPECT_AFTER if state.waits else self.settings.stall)
+
+    def look_for_fault(self) -> Fault | None:
+        """Hold a round if one is due. Report a stall, and return a fault that is certain."""
+        now, stalled = time.monotonic(), self.is_stalled()
+        if stalled and self.rank and now - self.rang > 1:
+            self.link.count("alarms")
+            self.rang = now
+        if now - self.last_round < _BETWEEN_ROUNDS:
+            return None
+        if self.rank == 0:
+            before, self.alarms = self.alarms, self.link.read("alarms", int) or 0
+            stalled |= self.alarms != before
+        if not stalled:
+            self.whistle = ""
+        if not (stalled and self._take_whistle()):
+            return None
+        try:
+            return self._round()
+        finally:
+            self.last_round = time.monotonic()
+
+    def _round(self) -> Fault | None:
+        self.ask(range(self.size))
+        if fault := self._certain():
+            self.pause(_SETTLE_SECONDS if fault.kind != "cycle" else 0)
+            self.ask(self.states, thorough=True)
+            return self._certain()
+        limit = self.link.read("stall", float) or self.settings.stall
+        live = [state for state in self.states.values() if not state.returned]
+        waits = [state.stalled_for for state in live if state.waits]
+        longest = max(waits) if waits else min((state.stalled_for for state in live), default=0)
+        if longest >= limit and not self.strict:
+            self.link.post("stall", 2 * longest)  # A slow save may come back every hour.
+            self.ask(self.states, thorough=True)
+            self.report("stall")
+        return None
+
+    def _certain(self) -> Fault | None:
+        """Ranks that had each been blocked for longer than the question is old, were together."""
+        age = time.monotonic() - self.asked
+        fault = find_fault(self.states, self.strict)
+        if fault and all(self.states[rank].blocked_for >= age for rank in fault.stuck):
+            return fault
+        return None
+
+    def _take_whistle(self) -> bool:
+        found = self.link.store.compare_set("whistle", "", "0 0").decode()
+        if found != self.whistle:
+            self.whistle, self.whistle_seen = found, time.monotonic()
+        holder, beat = map(int, found.split())
+        stale = time.monotonic() - self.whistle_seen > _TAKE_OVER_AFTER + self.size / 1000
+        if self.rank not in (0, holder) and not stale:
+            return False
+        mine = f"{self.rank} {beat + 1}"
+        return bool(self.link.store.compare_set("whistle", found, mine).decode() == mine)
+
+    def pause(self, seconds: float) -> None:
+        """Wait, while this rank goes on answering and the others see that it is still at work."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, self.desk.tick))
+            self.desk.serve()
+            self._keep_whistle()
+
+    def _keep_whistle(self) -> None:
+        if self.whistle:
+            self._take_whistle()
+
+    def ask(self, ranks: Collection[int], thorough: bool = False) -> None:
+        """Put the answers of these ranks in ``states``, leaving out those that give none."""
+        missing, self.packed, self.asked = set(ranks), {}, time.monotonic()
+        if thorough:
+            self.link.post("thorough", (self.link.read("question", int) or 0) + 1)
+        question = self.link.count("question")
+        self.desk.serve()
+        for _ in polling():
+            late = time.monotonic() - self.asked > self.patience
+            for rank in sorted(missing):
+                if (self.link.read(f"{rank}.answers", int) or 0) >= question:
+                    self.packed |= self.link.gather("state", [rank], Packed)
+            if not (missing := missing - self.packed.keys()) or late:
+                break
+            self.pause(self.desk.tick / 2)
+        self.states = {rank: unpack(packed) for rank, packed in sorted(self.packed.items())}
+
+    def report(self, occasion: Occasion, aloud: bool = True) -> Finding:
+        """Describe the last answers, and keep them if that was asked for."""
+        wanted = occasion == "end" or self.settings.out
+        extras = self.link.gather("extras", self.states, Extras) if wanted else {}
+        paces = {rank: each.pace for rank, each in extras.items() if each.pace}
+        hosts = self._hosts()
+        finding = describe(occasion, self.states, self.size, paces, hosts, self.strict)
+        if aloud and occasion in ("fault", "loss"):
+            aloud = self.link.count("told") == 1
+        if aloud:
+            _say_aloud(finding.text)
+        if self.settings.out:
+            records = folder.Records(occasion, self.size, self.packed, paces, hosts, self.strict)
+            self._keep(records, extras)
+        return finding
+
+    def _hosts(self) -> dict[int, str]:
+        """Where to find the ranks that a reader would look for: the silent ones come first."""
+        ranks = sorted(range(self.size), key=self.states.__contains__)[:8]
+        return self.link.gather("host", ranks, str)
+
+    def _keep(self, records: folder.Records, extras: dict[int, Extras]) -> None:
+        out = self.settings.out or ""
+        events = [
+            Event(rank, name, ranks_in(each.groups[group]), size, start, end, peer)
+            for rank, each in extras.items()
+            for name, group, size, start, end, peer in each.events
+        ]
+        try:
+            folder.write(out, self.number, records, events)
+            hooks.say(f"The records and the trace are in {out}, on {socket.gethostname()}.")
+        except OSError as error:
+            hooks.say(f"Can't write the records in {out}: {error.strerror}.")
+
+    def post_mortem(self) -> None:
+        """This rank has lost a connection. Find out whose, if no other rank has begun to."""
+        if self.link.count("lost") == 1:
+            self.ask(range(self.size), thorough=True)
+            self.report("loss")
+
+    def speak_alone(self, why: str) -> None:
+        """Without the store, all that a stalled rank can tell is where it is."""
+        state = unpack(pack(self.desk.monitor.look(FINAL, moved=False), with_source))
+        _say_aloud(f"{why}\n{positions({self.rank: state}, [self.rank])}")
+
+
+def _say_aloud(text: str) -> None:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()  # What the program printed came first.
+    hooks.say(text + "\n")

@@ -1,0 +1,206 @@
+"""Watch one rank of a job, from when it joins until it leaves."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from everyrank._errors import follows_from_a_peer
+from everyrank._watch import hooks, sites
+from everyrank._watch.inside.compare import MOST_RANKS, StoreBoard
+from everyrank._watch.inside.desk import FINAL, Desk
+from everyrank._watch.inside.link import Link, NoAnswer
+from everyrank._watch.inside.settings import Settings
+from everyrank._watch.inside.umpire import Umpire
+from everyrank._watch.judge import Finding
+from everyrank._watch.ledger import Ledger
+from everyrank._watch.monitor import THREAD_NAME
+from everyrank._watch.records import Site, State
+from everyrank._watch.sampler import Sampler
+
+# How long rank 0 stays for the others, so that the summary and the files are on its machine.
+_LINGER_SECONDS = 8.0
+_TRACED_IN_ALL, _TRACED_EACH = 400_000, 20_000
+
+
+class Watcher:
+    """``on_verdict`` is called on every rank, in another thread, once a fault is certain."""
+
+    def __init__(
+        self,
+        connect: Callable[[], dist.Store],
+        ledger: Ledger,
+        settings: Settings,
+        on_verdict: Callable[["Watcher", Finding], None],
+    ) -> None:
+        self.ledger, self.settings, self.on_verdict = ledger, settings, on_verdict
+        self.link = Link(connect)
+        if ledger.world_size <= MOST_RANKS:
+            ledger.board = StoreBoard(self.link, ledger)
+        traced = settings.out is not None
+        if traced and ledger.recorded is None:
+            most = min(_TRACED_EACH, _TRACED_IN_ALL // ledger.world_size + 1)
+            ledger.recorded, ledger.spans = deque(maxlen=most), deque(maxlen=most)
+        self.sampler = None if ledger.strict else Sampler(ledger)
+        self.desk = Desk(self.link, ledger, self.sampler, traced)
+        self.umpire = Umpire(self.desk, settings)
+        self.judged = self.spoke_alone = self.said_lost = False
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopped.wait(self.desk.tick):
+                with contextlib.suppress(NoAnswer):
+                    self._turn()
+                    if not self.desk.closed:
+                        continue
+                self._without_store()
+        except Exception as error:
+            hooks.give_up(self.ledger, error)
+
+    def _turn(self) -> None:
+        self.desk.serve()
+        if self.judged or self.desk.closed:
+            return
+        if self.desk.verdict is None and self.umpire.look_for_fault():
+            self.announce(self.umpire.report("fault", aloud=not self.ledger.strict))
+        if self.desk.verdict is not None:
+            self.judged = True
+            self.on_verdict(self, self.desk.verdict)
+
+    def announce(self, verdict: Finding) -> None:
+        self.desk.verdict = verdict
+        self.link.settle("verdict", verdict)
+        self.link.count("question")
+
+    def _without_store(self) -> None:
+        state, book = self.desk.latest, self.ledger
+        why = "Rank 0 has left, and the job's store with it."
+        if not self.desk.closed:
+            why = "The job's store doesn't answer. Rank 0 or its launcher holds it, and has died, "
+            why += "frozen or been cut off."
+        if book.refused and not self.judged:  # The call is held back, and nobody else will say so.
+            self.umpire.speak_alone(f"The ranks' calls don't match. {why}")
+            self.judged = True
+            self.on_verdict(self, Finding(f"The ranks' calls don't match. {why}"))
+        elif state and state.waits and state.stalled_for > self.settings.stall:
+            if not self.spoke_alone:
+                self.umpire.speak_alone(why)
+            self.spoke_alone = True
+        elif self.link.lost and not self.said_lost and book.rank == min(1, book.world_size - 1):
+            hooks.say(f"{why} Ranks can't be compared any more. The job goes on.")
+            self.said_lost = True
+
+    def report_return(self) -> None:
+        """Say that this rank will make no more calls. It still takes part in a verdict."""
+        with contextlib.suppress(NoAnswer):
+            self.desk.leave(self._last_state("", None))
+
+    def leave(self, ending: str, error: BaseException | None, holds_store: bool) -> None:
+        """Say how this rank ended, and see to the job's summary."""
+        self._stop_thread()
+        try:
+            with contextlib.suppress(NoAnswer):
+                if not (self.desk.closed or self.judged):
+                    self._part(self._last_state(ending, error), holds_store)
+            if self.link.lost and follows_from_a_peer(error):
+                self._without_store()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._stop_thread()
+        self.link.close()
+        self.ledger.pending.clear()  # A handle keeps its group's connections open.
+
+    def _stop_thread(self) -> None:
+        self._stopped.set()
+        self._thread.join(30)
+        if self.sampler:
+            self.sampler.stop()
+
+    def _part(self, state: State, holds_store: bool) -> None:
+        umpire, link, size = self.umpire, self.link, self.ledger.world_size
+        self.desk.leave(state)
+        failed = state.raised and not state.raised.startswith("KeyboardInterrupt")
+        if state.ending == "connection":
+            umpire.post_mortem()
+        elif failed and link.count("raised") == 1 and self.settings.out:
+            umpire.ask(range(size), thorough=True)
+            umpire.report("loss", aloud=False)
+        if self.ledger.rank == 0 and (holds_store or not (failed or state.waits)):
+            self._linger()
+        last = link.count("left") == size
+        went_well = not any(map(link.has, ("told", "raised", "lost")))
+        if (last or holds_store) and went_well and self.ledger.begun:
+            umpire.ask(range(size), thorough=True)
+            umpire.report("end")
+        if holds_store and not last:
+            link.post("closed")
+            link.count("question")
+            time.sleep(3 * self.desk.tick)  # They must stop asking, or PyTorch logs errors.
+
+    def _linger(self) -> None:
+        until = time.monotonic() + _LINGER_SECONDS
+        while (self.link.read("left", int) or 0) < self.ledger.world_size - 1:
+            if fault := self.umpire.look_for_fault():
+                finding = self.umpire.report("fault")
+                waits = [op for state in self.umpire.states.values() for op in state.waits]
+                # On Gloo, this rank's leaving raises an error in theirs, which they may handle.
+                if fault.kind != "abandoned" or any(op.on_device for op in waits):
+                    self.announce(finding)
+                    self.on_verdict(self, finding)
+                return
+            if time.monotonic() > until:
+                return
+            time.sleep(0.02)
+
+    def _last_state(self, ending: str, error: BaseException | None) -> State:
+        book = self.ledger
+        book.check_handle()
+        state = self.desk.monitor.state(FINAL)
+        state.returned, state.ending, at = True, ending, sites.find_site(sys._getframe())
+        if follows_from_a_peer(error) and book.latest:
+            state.ending, state.waits = "connection", [(book.unfinished() or book.latest)[-1]]
+        elif error is not None and not isinstance(error, SystemExit):
+            state.raised = traceback.format_exception_only(error)[0].splitlines()[0][:200]
+            for frame, line in traceback.walk_tb(error.__traceback__):
+                if sites.owner(frame.f_code.co_filename) == "reader":
+                    at = Site(frame.f_code.co_filename, line)
+        state.at = sites.with_source(at) if state.raised or state.ending == "group" else None
+        return state
+
+
+def end_process(watcher: Watcher, _: Finding) -> None:
+    """End every rank at once, before any of them prints a traceback about the others' ending."""
+    if watcher.settings.keep_running:
+        host = watcher.desk.host
+        hooks.say(f"Rank {watcher.ledger.rank} is left running, on {host}.")
+        return
+    try:
+        for stream in (sys.stdout, sys.stderr):
+            flushing = threading.Thread(target=stream.flush, daemon=True)
+            flushing.start()
+            flushing.join(0.5)  # The stuck thread may hold its lock.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        link, until = watcher.link, time.monotonic() + 1 + 2 * watcher.desk.tick
+        link.count("ending")
+        while time.monotonic() < until:
+            present = (link.read("ending", int) or 0) + (link.read("left", int) or 0)
+            if present >= watcher.ledger.world_size:
+                break
+            time.sleep(0.05)
+    finally:
+        with contextlib.suppress(Exception):  # A DataLoader's workers would linger for seconds.
+            for child in sys.modules["multiprocessing"].active_children():
+                if child.daemon:
+                    child.kill()
+        os._exit(1)
