@@ -29,7 +29,7 @@ NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nb
 NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton sphinx-design
 # After the checkers come the packages whose types mypy reads.
 NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client nbclient nbformat sphinx transformers
-NEEDS.test := $(NEEDS.docs) nbval pytest-xdist transformers
+NEEDS.test := $(NEEDS.docs) nbval pytest-xdist accelerate lightning transformers
 NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat

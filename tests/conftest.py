@@ -1,10 +1,12 @@
 """Fixtures that tests of several layers use."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -67,6 +69,28 @@ def python(child_environment):
             subprocess.CompletedProcess(process.args, process.returncode, *output)
             for process, output in zip(processes, outputs, strict=True)
         ]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def watched_jobs(python, tmp_path_factory):
+    """Run a file of jobs under `everyrank watch`. Return each one's exit codes, output and --out."""
+
+    def run(jobs, python=python):
+        folder = tmp_path_factory.mktemp("jobs")
+        driver = ROOT / "tests/watch/programs/forked_jobs.py"
+        done = python("-m", "everyrank", "watch", driver, jobs, folder, timeout=600)
+        done = done[0] if isinstance(done, list) else done
+        assert done.returncode == 0, done.stderr
+        return {
+            job.name: SimpleNamespace(
+                codes=json.loads((job / "codes.json").read_text()),
+                text=" ".join(" ".join(f.read_text() for f in sorted(job.glob("*.txt"))).split()),
+                out=job / "out",
+            )
+            for job in folder.iterdir()
+        }
 
     return run
 

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Literal, TypeVar
 
@@ -57,7 +58,7 @@ def find_site(frame: FrameType | None, foreign: bool = False) -> Site | None:
 
 
 def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None and frame.f_code is not run_program.__code__:
+    while frame is not None and id(frame.f_code) not in _STARTERS:
         yield frame
         frame = frame.f_back
 
@@ -120,6 +121,10 @@ def _site(own: tuple[tuple[str, int], ...], function: str | None, through: str |
 def run_program(program: Callable[..., T], *args: object) -> T:
     """Call a program. No line of whatever started it is then taken for one of its own."""
     return program(*args)
+
+
+# Above the second, a forked process has its parent's frames.
+_STARTERS = {id(run_program.__code__), id(BaseProcess.run.__code__)}
 
 
 @functools.lru_cache(1024)

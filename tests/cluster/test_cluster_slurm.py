@@ -6,6 +6,8 @@ configuration and a spool of their own.
 
 import os
 import re
+import shutil
+from pathlib import Path
 import tempfile
 from pathlib import Path
 
@@ -138,6 +140,14 @@ def test_srun_starts_ranks_without_torchrun(login):
         "node0 has rank 1, local 1 of 2, sum 3",
         "node1 has rank 2, local 0 of 1, sum 3",
     ]
+
+
+def test_watch_explains_a_script_that_srun_started(login):
+    script = shutil.copy(ROOT / "tests/cluster/programs/own_script.py", login.disk)
+    srun = ("srun", "--nodes=2", "--ntasks=3", "python", "-m", "everyrank", "watch")
+    log = login.start(*srun, Path(script).name, "--fault").finish(status=1)
+    assert log.count("Likely cause") == 1 and "`if rank == 0 and step == 30`" in log, log
+    assert "Ranks 1 and 2 wait" in log and "Traceback" not in log, log
 
 
 def test_slurm_has_no_network_but_loopback(login):

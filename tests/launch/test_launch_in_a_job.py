@@ -59,6 +59,7 @@ def agreed(job):
         ("same_arguments", ["from rank 0"] * 3),
         ("classes", True),
         ("default_group_of_lazy_imports", [None]),
+        ("unexplained", [None, None]),
         ("after_failures", [6, 6, 6]),
         ("own_group_again", 6),
     ],
@@ -80,6 +81,10 @@ def test_ranks_draw_different_numbers_and_the_callers_state_is_kept(agreed):
         ("failure_after_cleanup", "RankError", 2, "Rank 2 of 3 raised KeyError: 'the cause'"),
         ("failure_while_peer_waits_in_a_subgroup", "RankError", 0, "no such batch"),
         ("times_out", "TimeoutError", None, "timeout of 1 s"),
+        ("mismatch", "DeadlockError", None, "`if dist.get_rank() == 0`"),
+        ("mismatch_in_own_group", "DeadlockError", None, "`if dist.get_rank() == 0`"),
+        ("deadlock", "DeadlockError", None, "each rank receives first"),
+        ("never_matched", "DeadlockError", None, "rank 0: returned without making it"),
         ("exits", "RankError", 1, "called sys.exit(0)"),
         ("unpicklable", "PicklingError", None, "argument 1, a lock"),
         ("own_group_of_another_size", "ValueError", None, "already in a group of 3"),
@@ -88,7 +93,12 @@ def test_ranks_draw_different_numbers_and_the_callers_state_is_kept(agreed):
 def test_every_process_raises(agreed, name, kind, rank, text):
     error = agreed(name)
     assert (error["type"], error["rank"]) == (kind, rank)
-    assert text in error["text"]
+    assert text in " ".join(error["text"].split())
+
+
+def test_the_explainer_names_the_culprit_and_the_straggler(agreed):
+    assert agreed("mismatch")["culprits"] == [0]
+    assert "a straggler, rank 1" in agreed("summary")
 
 
 def test_too_many_ranks_gives_this_launchers_command(job, agreed):

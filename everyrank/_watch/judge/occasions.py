@@ -43,10 +43,11 @@ def _stall(states: States, world_size: int) -> Finding:
     seconds = max((states[rank].stalled_for for rank in waiting or states), default=0)
     absent = absentees(states)
     awaited = set().union(*{absent(states[rank].waits[0], rank) for rank in waiting})
+    rows = who_waits(states, waiting)
     paragraphs = [
         f"No progress for {seconds:.0f} s. That may only be slowness, so the job goes on.",
         positions(states, range(world_size)),
-        "\n".join(who_waits(states, waiting)),
+        "\n".join(["Who waits for whom:", *rows]) if rows else "",
     ]
     # A live thread, or a host behind its device, might still make the missing call.
     frozen = {

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from everyrank import current_device, init_distributed, launch
+from everyrank import current_device, init_distributed, launch, record
 
-faulthandler.dump_traceback_later(90, exit=True)  # Should a case hang, show which.
+faulthandler.dump_traceback_later(110, exit=True)  # Should a case hang, show which.
 me = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
 seen = {}
 notes = []
@@ -31,6 +31,7 @@ def case(function):
             "type": type(error).__name__,
             "text": str(error),
             "rank": getattr(error, "rank", None),
+            "culprits": getattr(error, "culprits", None),
         }
 
 
@@ -179,6 +180,46 @@ def exits():
     return launch(lambda: dist.get_rank() and sys.exit(0))
 
 
+def metric_on_rank_0():
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    for _ in range(3):
+        model(torch.ones(1)).backward()
+        if dist.get_rank() == 0:
+            total()
+
+
+@case
+def mismatch():
+    return launch(metric_on_rank_0)
+
+
+@case
+def deadlock():
+    return launch(lambda: dist.recv(torch.ones(1), (dist.get_rank() + 1) % 3), world_size=3)
+
+
+@case
+def never_matched():
+    return launch(lambda: dist.get_rank() and bool(dist.barrier(async_op=True)))
+
+
+@case
+def unexplained():
+    return launch(lambda: dist.all_reduce(torch.ones([2, (1, 2)][dist.get_rank()])), explain=False)
+
+
+@case
+def summary():
+    def slow():
+        for _ in range(30):
+            time.sleep(0.08 * dist.get_rank())
+            total()
+
+    with record() as timeline:
+        launch(slow)
+    return timeline.summary()
+
+
 @case
 def after_failures():
     return launch(total, world_size=3)
@@ -193,6 +234,15 @@ def own_group():
 @case
 def own_group_of_another_size():
     return launch(total)
+
+
+@case
+def mismatch_in_own_group():
+    try:
+        return launch(metric_on_rank_0, world_size=3)
+    finally:  # Its connections were closed, to wake the ranks.
+        dist.destroy_process_group()
+        init_distributed()
 
 
 @case
