@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-# A wheel carries tutorials/, notebooks/ and docs/ inside the package. A clone has them beside it.
+# A wheel carries the course's folders inside the package. A clone has them beside it.
 _PACKED = Path(__file__).resolve().parent / "_course"
 ROOT = _PACKED if _PACKED.is_dir() else _PACKED.parents[1]
 

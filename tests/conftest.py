@@ -75,7 +75,7 @@ def python(child_environment):
 
 @pytest.fixture(scope="session")
 def watched_jobs(python, tmp_path_factory):
-    """Run a file of jobs under `everyrank watch`. Return each one's exit codes, output and --out."""
+    """Run a file of jobs under `everyrank watch`. Return their exit codes, output and --out."""
 
     def run(jobs, python=python):
         folder = tmp_path_factory.mktemp("jobs")

@@ -13,7 +13,7 @@ from everyrank._lessons import ROOT, all_lessons
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         "everyrank copy",
-        description="Copy the notebooks, and the pages that they link to. No file is overwritten.",
+        description="Copy the notebooks, their pages and the examples. No file is overwritten.",
     )
     parser.add_argument("folder", metavar="DIR", help="made if it doesn't exist")
     if not (name := parser.parse_args(argv).folder):
@@ -48,6 +48,9 @@ def _files() -> dict[str, bytes]:
         # The pages go inside the folder, where Jupyter can reach them.
         content = content.replace(b"](../../docs/", b"](../docs/")
         files[f"{lesson.part}/{lesson.notebook.name}"] = content
+    for example in sorted((ROOT / "examples").rglob("*.*")):
+        if "__pycache__" not in example.parts and not example.name.startswith("."):
+            files[example.relative_to(ROOT).as_posix()] = example.read_bytes()
     return files
 
 

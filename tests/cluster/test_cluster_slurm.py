@@ -7,7 +7,6 @@ configuration and a spool of their own.
 import os
 import re
 import shutil
-from pathlib import Path
 import tempfile
 from pathlib import Path
 

@@ -7,8 +7,8 @@ do you find the line?
 
 You will cause the usual hangs, read an explanation of each, and fix it. Then you will track hangs
 down with the tools that you have on any cluster: ``TORCH_DISTRIBUTED_DEBUG``,
-``monitored_barrier``, Flight Recorder and py-spy. Read :lesson:`ddp_basics` first. If you have an
-error message in hand, look it up in :doc:`/troubleshooting`.
+``monitored_barrier``, Flight Recorder and py-spy. Read :lesson:`ddp_basics` first. If a job of
+yours hangs right now, go to `Your own script`_, or look its error up in :doc:`/troubleshooting`.
 """
 
 # %%
@@ -33,7 +33,7 @@ from torch.testing import assert_close
 
 from everyrank import DeadlockError, current_device, figures, launch
 
-# Under torchrun, srun or mpirun, every launch reuses the job's processes, and can't stop a hang.
+# Under torchrun, srun or mpirun, every launch reuses the job's processes, and an abort ends them.
 if launch(os.getpid, device="cpu") == launch(os.getpid, device="cpu"):
     raise SystemExit("This lesson hangs on purpose, and would hang this job. Run it with python.")
 
@@ -404,8 +404,8 @@ print(text)
 #
 # The same search without this course
 # -----------------------------------
-# Under ``torchrun`` nothing explains a hang. Four tools each answer a part of the question. We run
-# them all with the explainer off.
+# PyTorch itself explains no hang. Four tools each answer a part of the question. We run them all
+# with the explainer off.
 #
 # Do the calls match? ``TORCH_DISTRIBUTED_DEBUG``
 # ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
@@ -475,7 +475,7 @@ import pickle
 from contextlib import suppress
 
 
-def recorded_run() -> list[dict[str, Any]]:
+def recorded_run() -> bytes:
     dist.barrier()
     group: Any = dist.new_group(timeout=timedelta(seconds=2), group_desc="training")
     with suppress(RuntimeError):  # The timeout, which names no culprit.
@@ -483,11 +483,14 @@ def recorded_run() -> list[dict[str, Any]]:
             dist.all_reduce(torch.ones(3), group=group)
     dist.barrier()
     c10d: Any = torch._C._distributed_c10d
-    entries = pickle.loads(c10d._dump_fr_trace())["entries"]
-    return [entry for entry in entries if entry["process_group"][1] == "training"]
+    return bytes(c10d._dump_fr_trace())
 
 
-records = unaided(recorded_run, world_size=3)
+traces = unaided(recorded_run, world_size=3)
+records = [
+    [entry for entry in pickle.loads(trace)["entries"] if entry["process_group"][1] == "training"]
+    for trace in traces
+]
 for rank, entries in enumerate(records):
     last = entries[-1]
     caller = next(f["name"] for f in last["frames"] if "c10d" not in Path(f["filename"]).name)
@@ -575,14 +578,54 @@ print(f"rank 1 is in {inner}, called by {outer}")
 # and look for the stack that differs. With NCCL the waiting ranks are often not at the collective:
 # Python only queues it, and blocks later, at a line such as ``loss.item()``.
 #
+# Your own script
+# ---------------
+# The explainer needs no ``launch``, and no change to a script. Put ``-m everyrank watch`` before
+# the script's name:
+#
+# .. code-block:: bash
+#
+#    torchrun --nproc-per-node 8 -m everyrank watch train.py --lr 3e-4
+#
+# Here is a script written for ``torchrun``. Find its bug before you run the next cell.
+
+from everyrank import examples
+
+examples.show("best_so_far.py")
+
+# %%
+# With ``--nproc``, :doc:`watch </watch>` starts the ranks itself. It prints the explanation and
+# ends the job with status 1. ``--out`` keeps the records, from which ``explain`` tells it again.
+
+with tempfile.TemporaryDirectory() as folder:
+    examples.run("everyrank watch --nproc 2 --out run examples/best_so_far.py", folder, status=1)
+    text = examples.run("everyrank explain run", folder)
+assert says(text, "`if loss.item() < best`")
+print(text)
+
+# %%
+# Each rank compares its *own* loss, so sooner or later they disagree. Reduce the loss first.
+#
+# If the job that hung wasn't watched, it may have left Flight Recorder's files. ``explain`` reads
+# those too, and follows the waits to the rank that waits for nobody. These are the three from
+# above.
+
+with tempfile.TemporaryDirectory() as folder:
+    for rank, trace in enumerate(traces):
+        Path(folder, f"rank_{rank}").write_bytes(trace)
+    text = examples.run("everyrank explain .", folder)
+assert says(text, "At fault, of 3 ranks: rank 1.")
+print(*text.split("\n\n")[:2], sep="\n")
+
+# %%
 # Takeaways
 # ---------
 # - A group pairs calls by their order alone. A branch around a collective must go the same way on
 #   every rank, so reduce the value that decides it.
 # - DDP's forward and backward passes, a full state dict and ``new_group`` involve every rank.
 # - Nothing compares shapes unless you ask. A mismatch can abort, hang, or give a wrong sum.
-# - The ranks that report a timeout are the ones that waited. Find the one that didn't arrive, with
-#   Flight Recorder or ``monitored_barrier``, and then read its stack.
+# - The ranks that report a timeout are the ones that waited. Find the one that didn't arrive, and
+#   read its stack. ``everyrank watch`` does both.
 #
 # Next, :lesson:`silent_bugs` covers the mistakes that don't even hang.
 #

@@ -38,6 +38,16 @@ def find_fault(states: States, strict: bool = True) -> Fault | None:
     return _differing(states) or _forsaken(states) or _cycle(states)
 
 
+def core(fault: Fault, states: States) -> tuple[int, ...]:
+    """Return the ranks whose circle of waits came first. The others only ran into it later."""
+    least = min(states[rank].waits[0].order for rank in fault.stuck)
+    first = {rank for rank in fault.stuck if states[rank].waits[0].order == least}
+    absent, is_outside = absentees(states), functools.cache(first.isdisjoint)
+    if any(is_outside(absent(states[rank].waits[0], rank)) for rank in first):
+        return fault.stuck
+    return tuple(sorted(first))
+
+
 def calls_at(states: States, series: Series, index: int) -> dict[int, Op]:
     """Return, by rank, the calls that make up one operation, as far as they are remembered."""
     return {

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from everyrank._torch import source
-from everyrank._watch.judge.analysis import Fault, States, calls_at
+from everyrank._watch.judge.analysis import Fault, States, calls_at, core
 from everyrank._watch.judge.divergence import Cause, of_divergence
 from everyrank._watch.judge.phrases import name_ranks
 from everyrank._watch.records import ANY_RANK, Op, Site
@@ -38,7 +38,7 @@ def likely_cause(fault: Fault, states: States) -> Cause:
         text = "this call raised an error on another rank, which caught it and went on."
         return Cause(text, tuple(sorted(raised)))
     if fault.kind == "cycle":
-        waits = [states[rank].waits[0] for rank in fault.stuck]
+        waits = [states[rank].waits[0] for rank in core(fault, states)]
         if text_of_cycle := _of_messages(waits):
             return Cause(text_of_cycle)
         return of_divergence(fault, states) or Cause(

@@ -9,7 +9,7 @@ import itertools
 from typing import NamedTuple
 
 from everyrank._torch import source
-from everyrank._watch.judge.analysis import Fault, States, calls_at
+from everyrank._watch.judge.analysis import Fault, States, calls_at, core
 from everyrank._watch.judge.phrases import by_value, name_ranks
 from everyrank._watch.records import Guard, Op
 
@@ -163,7 +163,7 @@ def _sides(fault: Fault, states: States) -> list[_Side]:
     """Group the ranks by their call at the point where their sequences part."""
     calls: dict[int, Op | None]
     if fault.kind == "cycle":
-        calls = {rank: states[rank].waits[0] for rank in fault.stuck}
+        calls = {rank: states[rank].waits[0] for rank in core(fault, states)}
     else:
         calls = dict(calls_at(states, fault.series, fault.position))
         calls |= {r: None for r in fault.series.ranks if r not in calls and _returned(states, r)}

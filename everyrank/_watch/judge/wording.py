@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from everyrank._watch.judge.analysis import Fault, States, absentees, calls_at
+from everyrank._watch.judge.analysis import Fault, States, absentees, calls_at, core
 from everyrank._watch.judge.causes import likely_cause
 from everyrank._watch.judge.phrases import by_value, name_ranks
 from everyrank._watch.records import ANY_RANK, Op, Series, Site, State
@@ -122,7 +122,11 @@ def _for(series: Series, index: int, missing: tuple[int, ...]) -> str:
 
 def _disagreement(fault: Fault, states: States) -> str:
     if fault.kind == "cycle":
-        return "\n".join(["First disagreement:", *who_waits(states, fault.stuck)])
+        first = core(fault, states)
+        later = [_row("the other ranks got further before they had to wait")] * (
+            len(first) < len(fault.stuck)
+        )
+        return "\n".join(["First disagreement:", *who_waits(states, first), *later])
     calls = calls_at(states, fault.series, fault.position)
     rows = []
     for rank in sorted(fault.series.ranks):

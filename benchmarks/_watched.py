@@ -1,0 +1,84 @@
+"""The programs that ``watch.py`` runs under ``everyrank watch``. Rank 0 prints their figures."""
+
+import json
+import os
+import sys
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+PAIRS, STEPS = 16, 10
+
+
+def join(turn: int, watched: str) -> None:
+    """The watcher comes and goes with the group, threads and all."""
+    os.environ["EVERYRANK_WATCH"] = watched
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    rank, store_part = int(os.environ["RANK"]), dist.PrefixStore(str(turn), store)
+    dist.init_process_group("gloo", store=store_part, rank=rank, world_size=2)
+
+
+def step_seconds(sharded: bool, length: int) -> float:
+    layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(4)]
+    model: nn.Module = nn.Sequential(*layers)
+    if sharded:
+        mesh = dist.init_device_mesh("cpu", (2,))
+        for module in (*layers, model):
+            fully_shard(module, mesh=mesh)
+    else:
+        model = DistributedDataParallel(model, bucket_cap_mb=1)
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(length, 64, 128)
+    for step in range(-3, STEPS):
+        if step == 0:
+            began = time.perf_counter()
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return (time.perf_counter() - began) / STEPS
+
+
+def cost(sharded: bool) -> object:
+    settings, times = os.environ["EVERYRANK_WATCH"], dict[bool, list[float]]({True: [], False: []})
+    join(-1, "")
+    length = torch.tensor(max(1, round(4 * 0.1 / step_seconds(sharded, 4))))  # For about 100 ms.
+    dist.broadcast(length, 0)
+    dist.destroy_process_group()
+    for turn in range(2 * PAIRS):  # In both orders, so that drift cancels.
+        join(turn, settings if (watched := turn % 4 in (0, 3)) else "")
+        times[watched].append(step_seconds(sharded, int(length)))
+        dist.destroy_process_group()
+    return times[True], times[False]
+
+
+def memory() -> object:
+    dist.init_process_group("gloo")
+    sizes, x, rank = [], torch.ones(1), dist.get_rank()
+    for _ in range(4):
+        for tag in range(len(sizes) * 10_000, (len(sizes) + 1) * 10_000):
+            dist.all_reduce(x)
+            (dist.send if rank else dist.recv)(x, 1 - rank, tag=tag)
+        sizes.append(psutil.Process().memory_info().rss)
+    return sizes
+
+
+def hang(kind: str) -> object:
+    dist.init_process_group("gloo")
+    dist.barrier()
+    if (rank := dist.get_rank()) == 0:
+        print(time.time(), flush=True)
+    if kind == "mismatch":
+        return dist.all_reduce(torch.ones(1 + rank))
+    return dist.recv(torch.ones(1), 1 - rank)
+
+
+if __name__ == "__main__":
+    name = sys.argv[1]
+    runs = {"DDP": lambda: cost(False), "FSDP2": lambda: cost(True), "memory": memory}
+    result = runs[name]() if name in runs else hang(name)
+    if os.environ["RANK"] == "0":
+        print(json.dumps(result))

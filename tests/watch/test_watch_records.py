@@ -1,0 +1,161 @@
+"""The records of a job that is watched from inside: their bounds, their form, and their judging."""
+
+import dataclasses
+import json
+import random
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from everyrank._cli import main
+from everyrank._watch import ledger, queued
+from everyrank._watch.channel import StoreChannel
+from everyrank._watch.inside import folder
+from everyrank._watch.inside.compare import StoreBoard
+from everyrank._watch.inside.link import Link
+from everyrank._watch.judge import find_fault
+from everyrank._watch.packing import gather_states, pack, ranks_in, ranks_text
+from everyrank._watch.records import Op, Series, State, Terms, as_ranks
+
+hung_job = runpy.run_path(Path(__file__).parents[2] / "benchmarks/_large_job.py")["hung_job"]
+ONE, TWO = (Series("collective", name, (0, 1)) for name in "12")
+
+
+def op(series, index=0, size=1, **fields):
+    terms = Terms("all_reduce", (("float32", (size,)),))
+    return Op("all_reduce", series, terms, series.ranks, index=index, **fields)
+
+
+def waiting(call, *others, **fields):
+    begun = [(each.series, each.index + 1) for each in (call, *others)]
+    return State(begun, set(), waits=[call], history=[call, *others], blocked_for=9, **fields)
+
+
+def test_any_list_of_ranks_survives_packing():
+    draw = random.Random(0)
+    for _ in range(300):
+        ranks = tuple(draw.sample(range(-1, 90), draw.randrange(80)))
+        for each in (ranks, tuple(sorted(ranks))):
+            assert ranks_in(ranks_text(each)) == each and hash(as_ranks(each)) == hash(each)
+    assert len(ranks_text(tuple(range(3, 4096, 8)))) < 20
+
+
+def test_a_large_groups_state_survives_the_store():
+    channel, series = StoreChannel(dist.HashStore()), Series("collective", "0", as_ranks(range(99)))
+    state = waiting(op(series), refused=op(series), held={(series, 0)})
+    channel.post("0.state", pack(state))
+    assert gather_states(channel, [0]) == {0: state}
+
+
+def test_calls_that_are_issued_but_cannot_start_do_not_count_as_made():
+    def states(**fields):
+        return {
+            rank: waiting(op(first), op(second), queued=True, **fields and {"held": {(second, 0)}})
+            for rank, (first, second) in enumerate([(ONE, TWO), (TWO, ONE)])
+        }
+
+    assert find_fault(states(), strict=False) is None
+    assert find_fault(states(held=True), strict=False).kind == "cycle"
+
+
+def test_calls_that_nobody_compared_are_found_to_differ_once_a_rank_waits_in_them():
+    assert find_fault({r: waiting(op(ONE, size=3)) for r in range(2)}, strict=False) is None
+    fault = find_fault({r: waiting(op(ONE, size=3 + r)) for r in range(2)}, strict=False)
+    assert (fault.kind, fault.series) == ("mismatch", ONE)
+
+
+def test_a_ledger_is_bounded_and_what_it_leaves_out_accuses_nobody(monkeypatch):
+    monkeypatch.setattr(ledger, "MOST_SERIES", 10)
+    monkeypatch.setattr(ledger, "MOST_PENDING", 10)
+    book = ledger.Ledger(0, 2, strict=False)
+    for tag in range(500):
+        book.begin(call := op(Series("message", "0", (0, 1), tag)))
+        book.track(ledger.Pending(call, object(), [], False, lambda: None))
+    assert len(book.counts) == len(book.last_on) == len(book.pending) == 10
+    assert len(book.history()) <= 220 and book.full
+
+    uncounted = State([], set(), returned=True, full=True)
+    assert find_fault({0: waiting(op(ONE)), 1: uncounted}) is None
+    assert find_fault({0: waiting(op(ONE)), 1: dataclasses.replace(uncounted, full=False)})
+
+
+def test_the_store_holds_a_bounded_number_of_calls_and_still_sees_a_difference(monkeypatch):
+    monkeypatch.setattr("everyrank._watch.inside.compare._SLOTS", 8)
+    store = dist.HashStore()
+    link = Link(lambda: store)
+    first, second = (StoreBoard(link, ledger.Ledger(rank, 2, strict=False)) for rank in range(2))
+    for index in range(100):
+        for series in (ONE, TWO):
+            assert all(board.agrees(op(series, index, index)) for board in (first, second))
+    assert first.agrees(op(ONE, 100)) and not second.agrees(op(ONE, 100, size=2))
+    link.close()
+    assert store.num_keys() == 8
+
+
+def test_no_device_is_asked_anything_while_a_graph_is_captured(monkeypatch):
+    class Graph:
+        def capture_begin(self, pool=None): ...
+        def capture_end(self): ...
+
+    assert callable(torch.cuda.CUDAGraph.capture_begin and torch.cuda.CUDAGraph.capture_end)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    asked, graph = [], Graph()
+    work = SimpleNamespace(is_completed=lambda: asked.append(1) or True)
+    with queued.minding_graphs():
+        graph.capture_begin(pool=None)
+        assert not queued.is_complete(work) and queued.mark() is None and not asked
+        graph.capture_end()
+        assert queued.is_complete(work)
+
+
+@pytest.fixture
+def kept(tmp_path):
+    folder.write(str(tmp_path), 1, hung_job(16, culprit=9), [])
+    return tmp_path / "records.json"
+
+
+def test_a_large_job_fits_on_one_screen_and_needs_no_torch(tmp_path):
+    folder.write(str(tmp_path), 1, hung_job(1024, culprit=77), [])
+    code = "import sys; from everyrank._cli import main; main(); assert 'torch' not in sys.modules"
+    found = json.loads(
+        subprocess.check_output([sys.executable, "-c", code, "explain", tmp_path, "--json"])
+    )
+    lines = found["explanation"].splitlines()
+    assert found["culprits"] == [77] and "`if peak > limit`" in " ".join(lines)
+    assert len(lines) <= 40 and max(map(len, lines)) <= 100
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_records_as_an_editor_saves_them_read_the_same(kept, capsys, encoding):
+    main(["explain", str(kept.parent)])
+    expected = capsys.readouterr().out
+    text = json.dumps(json.loads(kept.read_text()), indent=1).replace("\n", "\r\n")
+    kept.write_bytes(text.encode(encoding))
+    assert main(["explain", str(kept.parent)]) == 0 and capsys.readouterr().out == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda text: text[:900], "cut short, damaged"),
+        (lambda text: "[]", "cut short, damaged"),
+        (lambda text: text.replace('"world_size": 16', '"world_size": 99999999999'), "claims"),
+        (lambda text: text.replace("[[0, 16, 1]]", "[[0, 9999999999999, 1]]"), "more than"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+    ],
+)
+def test_damaged_records_get_a_clear_error(kept, capsys, change, said):
+    kept.write_text(change(kept.read_text()))
+    assert main(["explain", str(kept.parent)]) == 1 and said in capsys.readouterr().err
+
+
+def test_text_from_records_cannot_steer_the_terminal(kept, capsys):
+    kept.write_text(kept.read_text().replace("peak", r"\\u001b[2J"))
+    assert main(["explain", str(kept.parent)]) == 0
+    assert "?[2J" in capsys.readouterr().out
