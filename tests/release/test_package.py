@@ -92,6 +92,7 @@ def test_copy(home):
     copies = sorted(path.relative_to(home / "course") for path in home.glob("course/*/*.ipynb"))
     assert copies == [x.notebook.relative_to(ROOT / "notebooks") for x in all_lessons().values()]
     assert (home / "course/docs/troubleshooting.rst").is_file()
+    assert (home / "course/examples/finetune.py").is_file()
 
 
 def test_doctor(home):
