@@ -11,6 +11,7 @@ from everyrank._launch.joined import launch_joined
 from everyrank._launch.limits import checked_world_size
 from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
+from everyrank._watch.timeline import record_launches_only
 from everyrank.accelerator import as_timedelta, find_place
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ def launch(
     world_size = checked_world_size(world_size)
     limit = as_timedelta(timeout)
     call = Call(fn, args)
+    record_launches_only()
     if (place := find_place()) is not None:
         return launch_joined(place, call, world_size, device, limit)
     with Session(world_size, device, explain) as session:

@@ -1,4 +1,4 @@
-"""Record what the ranks of a launch communicate, and when."""
+"""Record what ranks communicate, and when."""
 
 import contextlib
 import contextvars
@@ -9,13 +9,15 @@ from dataclasses import replace
 
 from everyrank._watch import hooks
 from everyrank._watch.events import Event, events_of, write_trace
+from everyrank._watch.exchange import Recording
 from everyrank._watch.judge.slowness import summarize
 from everyrank._watch.ledger import Ledger, now
+from everyrank._watch.own_loop import OwnLoop
 from everyrank._watch.pace import Pace
 
 
 class Timeline:
-    """The events of the launches inside one :func:`record` block."""
+    """The events of one :func:`record` block."""
 
     __module__ = "everyrank"
 
@@ -23,6 +25,7 @@ class Timeline:
         self._events: list[Event] = []
         self._origin: float | None = None
         self._paces: list[tuple[dict[int, Pace], int]] = []
+        self._loop: OwnLoop | None = None
 
     def collectives(
         self, name: str | None = None, *, rank: int | None = None, during: str | None = None
@@ -54,7 +57,7 @@ class Timeline:
             return "Nothing has been recorded yet. Ask for the summary after the `with` block."
         parts = [summarize(paces, world_size) for paces, world_size in self._paces]
         if len(parts) > 1:
-            parts = [f"Launch {n} of {len(parts)}\n{part}" for n, part in enumerate(parts, 1)]
+            parts = [f"Run {n} of {len(parts)}\n{part}" for n, part in enumerate(parts, 1)]
         return "\n\n".join(parts)
 
     def _select(self, name: str | None, rank: int | None, during: str | None) -> list[Event]:
@@ -75,6 +78,10 @@ class Timeline:
                 selected.append(event)
         return selected
 
+    def _add_recordings(self, recordings: dict[int, Recording], world_size: int) -> None:
+        self._add([event for own in recordings.values() for event in own.events])
+        self._paces.append(({rank: own.pace for rank, own in recordings.items()}, world_size))
+
     def _add(self, events: list[Event]) -> None:
         if events:
             origin = self._origin = self._origin or min(event.start for event in events)
@@ -89,21 +96,30 @@ _open: contextvars.ContextVar[tuple[Timeline, ...]] = contextvars.ContextVar(
 
 @contextlib.contextmanager
 def record() -> Iterator[Timeline]:
-    """Record each :func:`launch` inside a ``with`` block, into the :class:`Timeline` that it gives.
+    """Record a ``with`` block into the :class:`Timeline` that it gives.
 
-    A launch that fails adds nothing.
+    A block that calls :func:`launch` records its launches. One that fails adds nothing.
+
+    Any other block records the calling process, as a rank of the process group that was made
+    before the block or inside it. When the block ends, the timeline holds the events of every
+    rank that ran the same ``with`` statement. No rank waits for one that didn't.
     """
-    timeline = Timeline()
+    timeline, failed = Timeline(), True
+    outer = [other._loop for other in _open.get() if other._loop]
+    loop = timeline._loop = OwnLoop(timeline._add_recordings, outer)
     token = _open.set((*_open.get(), timeline))
     try:
         yield timeline
+        failed = False
     finally:
         _open.reset(token)
+        timeline._loop = None
+        loop.close(alone=failed)
 
 
 @contextlib.contextmanager
 def span(name: str) -> Iterator[None]:
-    """Mark a ``with`` block on this rank's timeline. Does nothing unless a launch is recorded."""
+    """Mark a ``with`` block on this rank's timeline. Does nothing unless it is recorded."""
     if not isinstance(name, str):
         raise TypeError(f"A span's name must be a string, not {name!r}.")
     start = now()
@@ -116,6 +132,13 @@ def span(name: str) -> Iterator[None]:
 
 def is_recording() -> bool:
     return bool(_open.get())
+
+
+def record_launches_only() -> None:
+    """Stop recording this process, whose groups and operations now only carry a launch."""
+    for timeline in reversed(_open.get()):
+        if timeline._loop is not None:
+            timeline._loop.abandon()
 
 
 def add_events(events: list[Event]) -> None:

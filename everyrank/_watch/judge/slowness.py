@@ -98,14 +98,15 @@ def _straggler(late: list[_Rank], others: list[_Rank], complete: bool) -> _Findi
     theirs, usual = _shares(late, _BUSY), _shares(others, _BUSY)
     extra = {spot: share - usual.get(spot, 0.0) for spot, share in theirs.items()}
     spots, who = _largest(extra), _name([rank.number for rank in late])
-    it = "it spends" if len(late) == 1 else "they spend"
+    them, their = ("it", "Its") if len(late) == 1 else ("them", "Their")
     if _mean(rank.input for rank in late) - _mean(rank.input for rank in others) > cost / 2:
         kind = f"the input, on {who}."
     elif len(late) > len(others):
         kind = f"uneven work. There is less to do on {_name([rank.number for rank in others])}."
+        them, their = who, "The busier ranks'"
     else:
         kind = f"{'a straggler' if len(late) == 1 else 'stragglers'}, {who}."
-    text = f"{kind} {'The others' if complete else 'The others that reported'} wait for {who}"
+    text = f"{kind} The others{'' if complete else ' in the table'} wait for {them}"
     text += f" for {cost:.0%} of the time."
     if any(rank.messages > rank.waiting / 2 for rank in others):
         text += " They wait for messages: in a pipeline, move work out of the slowest stage."
@@ -113,7 +114,7 @@ def _straggler(late: list[_Rank], others: list[_Rank], complete: bool) -> _Findi
         return _Finding(cost, f"{text} No line stands out.")
     if all(share < 2 * usual.get(spot, 0.0) for spot, share in spots):
         text += " All ranks run the lines below, so compare their batches and their hardware."
-    return _Finding(cost, f"{text} Where {it} more than they do:", spots)
+    return _Finding(cost, f"{text} {their} extra time is at:", spots)
 
 
 def _slow_input(ranks: list[_Rank]) -> _Finding | None:
@@ -129,8 +130,7 @@ def _slow_input(ranks: list[_Rank]) -> _Finding | None:
 def _shared_wait(slowest: list[_Rank], ranks: list[_Rank], complete: bool) -> _Finding | None:
     """Explain the waiting that no rank is spared."""
     waiting = _mean(rank.waiting for rank in slowest)
-    # A rank with no processor holds up its peers, and so do the backend's threads beside it.
-    if (cost := waiting - 2 * max(rank.starved for rank in ranks)) < _COSTLY:
+    if (cost := waiting - _lost_to_crowding(ranks)) < _COSTLY:
         return None
     fact = f"{'Even the slowest' if len(slowest) < len(ranks) else 'A typical'} rank waits for "
     fact += f"{waiting:.0%} of its time"
@@ -163,6 +163,11 @@ def _shared_wait(slowest: list[_Rank], ranks: list[_Rank], complete: bool) -> _F
     return _Finding(cost, f"{text} The waits are at:", _largest(_shares(slowest, _WAITS)))
 
 
+def _lost_to_crowding(ranks: list[_Rank]) -> float:
+    """A rank with no processor holds up its peers, and so do the backend's threads beside it."""
+    return 2 * max(rank.starved for rank in ranks)
+
+
 def _transfer_share(ranks: list[_Rank]) -> float | None:
     """The last rank to call a collective waits for nobody, so its time is the transfer's."""
     flights: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
@@ -177,7 +182,16 @@ def _transfer_share(ranks: list[_Rank]) -> float | None:
 def _balanced(ranks: list[_Rank], complete: bool) -> _Finding:
     if not complete:
         return _Finding(0, "undecided. Nothing stands out on the ranks in the table.")
-    text = "balanced. No rank has clearly more to do, and neither input nor communication rules."
+    crowded = _lost_to_crowding(ranks)
+    by_wait = sorted(ranks, key=lambda rank: rank.waiting)
+    least, most = by_wait[0], by_wait[len(ranks) * 9 // 10]
+    if most.waiting - least.waiting - crowded > _UNEVEN and most.waiting - crowded > _COSTLY:
+        return _Finding(
+            0,
+            f"undecided. Rank {least.number} waits less than other ranks, by a margin "
+            "that may be chance. A longer run would tell.",
+        )
+    text = "balanced. No rank has clearly more to do, and little time goes to input or transfers."
     if starved := [rank for rank in ranks if rank.starved > 0.1]:
         text += (
             f" But the machine is busy: {_name([rank.number for rank in starved])} had no "
