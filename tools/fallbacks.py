@@ -35,6 +35,7 @@ ON_PURPOSE = {
     "capacity_planning": {
         "rehearse(": "a rehearsal has fake tensors, and is checked against the CPU's profiler"
     },
+    "slow_jobs": {ASKED: "where the backend only queues, samples can't show exposed communication"},
 }
 # Only when ranks share devices: these cells set up a group by hand, and need a device for each.
 BY_HAND = {"ddp_basics": "inspect.getsource(hello)", "devices": "launch_without_group("}

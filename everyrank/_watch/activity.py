@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import threading
 import time
 from collections.abc import Container
 from types import FrameType
@@ -18,6 +17,7 @@ class Position(NamedTuple):
     file: str
     function: str
     line: int
+    within: str
     fetching: bool
     """Whether it is in a DataLoader, a Dataset or a loop's iterator."""
     may_wait: bool
@@ -45,18 +45,21 @@ def position(top: FrameType | None, communicating: Container[tuple[str, int]]) -
                 # A generator that takes the training steps is not the input either.
                 fetching |= iterator and (file, frame.f_lineno) not in communicating
                 iterator = False
-            library = library or here
+            elif own is None:
+                library = library or here
             generator = code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>"
             iterator |= bool(generator) or code.co_name in _FETCHING
     may_wait = top is not None and torch_path(top.f_code.co_filename) in WAITS_IN_CPP
-    return Position(*(own or library or ("", "", 0)), loader or fetching, may_wait)
+    within = f"{os.path.basename(library[0])}, in {library[1]}" if own and library else ""
+    return Position(*(own or library or ("", "", 0)), within, loader or fetching, may_wait)
 
 
 class Scheduler:
     """What the operating system says of the main thread. Only Linux says it exactly."""
 
     def __init__(self) -> None:
-        self.folder = f"/proc/self/task/{threading.main_thread().native_id}/"
+        # The main thread's id is the process's. Its native_id can be stale after a fork.
+        self.folder = f"/proc/self/task/{os.getpid()}/"
         self.has_state = os.path.exists(self.folder + "stat")
         self.has_delay = os.path.exists(self.folder + "schedstat")
         self.used, self.delayed, self.busy = 0.0, 0.0, True

@@ -15,6 +15,8 @@ class Spot(NamedTuple):
     function: str = ""
     line: int = 0
     text: str = ""
+    within: str = ""
+    """The function of a library other than PyTorch, such as a trainer, that this line led to."""
 
 
 class Flight(NamedTuple):

@@ -8,6 +8,7 @@ rounds leaves it out.
 import contextlib
 import itertools
 import linecache
+import math
 import os
 import random
 import threading
@@ -25,14 +26,16 @@ from everyrank._watch.pace import Activity, Flight, Pace, Spot
 from everyrank._watch.records import Op
 from everyrank._watch.sites import file_names, other_threads
 
-# A short job needs its samples soon, and a long one needs them cheap.
-_OFTEN, _SELDOM, _OFTEN_FOR_ROUNDS = 0.01, 0.05, 200
+# A short job needs its samples soon, and a long one needs them cheap. So the interval is a
+# hundredth of the time for which the rank has been communicating, within these bounds.
+_OFTEN, _SELDOM, _WHILE_QUIET = 0.01, 0.2, 0.05
 # Start-up is the first quarter of the rounds, within these bounds.
 _LEAST_START_UP, _MOST_START_UP = 3, 1000
 # The last rounds are often a final save and the barrier after it.
 _WINDING_DOWN = 2
 _SETTING_UP = (source.DDP_CONSTRUCTOR, source.STATE_DICT)
-_MOST_SPOTS, _REPORTED_SPOTS, _FLIGHTS = 1000, 24, 128
+_ENDS_UNSEEN = (source.DDP_BACKWARD, source.DDP_BUFFERS, source.DDP_FORWARD)
+_MOST_SPOTS, _REPORTED_SPOTS, _FLIGHTS = 1000, 32, 128
 
 
 @dataclass
@@ -60,6 +63,7 @@ class Sampler:
         self.ledger = ledger
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._begun, self._rounds, self._queued = ledger.begun, 0, False
+        self._world: int | None = None
         self._total, self._recent = _Tally(), deque([_Tally()])
         self._marks: list[_Tally] = []
         """The total as it was at each round where start-up may later be taken to end."""
@@ -92,28 +96,27 @@ class Sampler:
         with contextlib.suppress(Exception):  # The job matters more than its summary.
             # Even intervals could keep step with the loop. The global generator is the program's.
             jitter, scheduler, last = random.Random(), Scheduler(), now()
-            while not self._stopped.wait(self._interval() * jitter.uniform(0.5, 1.5)):
-                before, last = last, now()
-                self._sample(scheduler, last - before)
-
-    def _interval(self) -> float:
-        return _OFTEN if 0 < self._rounds < _OFTEN_FOR_ROUNDS else _SELDOM
+            interval, active, quiet = _WHILE_QUIET, 0.0, math.inf
+            while not self._stopped.wait(interval * jitter.uniform(0.5, 1.5)):
+                before, last, rounds = last, now(), self._rounds
+                self._sample(scheduler, seconds := last - before)
+                quiet = quiet + seconds if rounds == self._rounds else 0.0
+                active += seconds if quiet < 1 else 0.0
+                interval = min(max(active / 100, _OFTEN if quiet < 1 else _WHILE_QUIET), _SELDOM)
 
     def _sample(self, scheduler: Scheduler, seconds: float) -> None:
         main = threading.main_thread().ident or 0
         with other_threads() as frames:
             awaited = self.ledger.waiting.get(main)
             at = position(frames.get(main), self._communicating)
-        unfinished = self._unfinished()
-        activity = self._activity(at, awaited, unfinished, scheduler)
+        activity = self._activity(at, awaited, scheduler)
         starved, fresh = scheduler.advance(seconds), self._fresh()
         with self._lock:
             tally = self._recent[-1]
-            tally.note(Spot(activity, at.file, at.function, at.line), seconds)
+            tally.note(Spot(activity, at.file, at.function, at.line, within=at.within), seconds)
             tally.samples += 1
             if activity in ("work", "input"):
                 tally.starved += starved
-            self._flights.land(unfinished, awaited or [])
             if fresh:
                 self._next_round(fresh)
 
@@ -122,13 +125,12 @@ class Sampler:
             entries = list(self.ledger.pending.values())
             return [e.op for e in entries if self._queued or not e.work.is_completed()]
 
-    def _activity(
-        self, at: Position, awaited: list[Op] | None, unfinished: list[Op], scheduler: Scheduler
-    ) -> Activity:
+    def _activity(self, at: Position, awaited: list[Op] | None, scheduler: Scheduler) -> Activity:
         # Where the backend only queues, the host blocks later, on any line, and may spin there.
-        unseen = self._queued or awaited is not None
-        if not awaited and unfinished and (unseen or (at.may_wait and scheduler.is_asleep())):
-            awaited = unfinished
+        surely = self._queued or awaited is not None
+        if not awaited and (surely or at.may_wait):
+            unfinished = self._unfinished()
+            awaited = unfinished if unfinished and (surely or scheduler.is_asleep()) else None
         if awaited:
             return "message" if awaited[0].series.kind == "message" else "collective"
         return "input" if at.fetching else "work"
@@ -148,10 +150,12 @@ class Sampler:
 
     def _next_round(self, fresh: list[Op]) -> None:
         self._rounds += 1
-        if self._rounds < _OFTEN_FOR_ROUNDS:
-            self._queued = self._queued or _backend_only_queues()
+        if not self._queued and self._world != self.ledger.world:
+            self._queued, self._world = _backend_only_queues(), self.ledger.world
         if (site := fresh[0].site) and len(self._communicating) < _MOST_SPOTS:
             self._communicating.update((frame.file, frame.line) for frame in site.stack)
+        if self.ledger.recorded is None:  # Then the ledger learns late that DDP's calls have ended.
+            fresh = [op for op in fresh if not (op.site and op.site.through in _ENDS_UNSEEN)]
         self._flights.pick(fresh, self._rounds)
         self._recent[-1].rounds = 1
         self._recent.append(_Tally())
@@ -167,7 +171,6 @@ class _Flights:
 
     def __init__(self) -> None:
         self.picked: dict[int, tuple[int, Op]] = {}
-        self.seconds: dict[int, float] = {}
         self.bound = 2**32
 
     def pick(self, ops: list[Op], round_: int) -> None:
@@ -181,21 +184,12 @@ class _Flights:
             self.bound, *_ = dropped = sorted(self.picked)[_FLIGHTS:]
             for key in dropped:
                 del self.picked[key]
-                self.seconds.pop(key, None)
-
-    def land(self, unfinished: list[Op], awaited: list[Op]) -> None:
-        """The ledger learns late of the end of an operation that nobody is seen to wait for."""
-        if len(self.seconds) < len(self.picked):
-            flying = set(map(id, unfinished + awaited))
-            for key in self.picked.keys() - self.seconds.keys():
-                if id(op := self.picked[key][1]) not in flying:
-                    self.seconds[key] = (op.end or now()) - op.start
 
     def between(self, first: int, last: int) -> list[Flight]:
         return [
-            Flight(key, len(op.group_ranks), round(self.seconds[key], 6))
+            Flight(key, len(op.group_ranks), round(op.end - op.start, 6))
             for key, (round_, op) in self.picked.items()
-            if first < round_ <= last and key in self.seconds
+            if first < round_ <= last and op.end
         ]
 
 

@@ -54,7 +54,10 @@ class Timeline:
         and needs about ten steps and a second or two. Each launch gets a summary of its own.
         """
         if not self._paces:
-            return "Nothing has been recorded yet. Ask for the summary after the `with` block."
+            return (
+                "Nothing has been recorded. The `with` block must have ended, and needs a launch "
+                "or a process group."
+            )
         parts = [summarize(paces, world_size) for paces, world_size in self._paces]
         if len(parts) > 1:
             parts = [f"Run {n} of {len(parts)}\n{part}" for n, part in enumerate(parts, 1)]

@@ -226,6 +226,8 @@ def test_nbval_catches_a_changed_output_but_not_a_changed_timing(course):
         ("1,234 samples/s", "98 samples/s", True),
         ("/tmp/tmpab_12xyz/a.pt", "/var/folders/x1/T/tmp0000aaaa/a.pt", True),
         ("/tmp/tmpab_12xyz/a.pt", "/tmp/tmpab_12xyz/b.pt", False),
+        ("a\nWhere the time went, in 1.0 s\n3%", "a\nVerdict: too short to tell.", True),
+        ("a\nWhere the time went, in 1.0 s", "b\nWhere the time went, in 1.0 s", False),
         ("10 steps", "11 steps", False),
         ("16 samples", "32 samples", False),
         ("loss 0.51 in 2 s", "loss 0.52 in 2 s", False),

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import sys
 import threading
 import time
@@ -14,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from everyrank import launch, record
-from everyrank._watch import sampler
-from everyrank._watch.activity import position
+from everyrank._watch import hooks, sampler
+from everyrank._watch.activity import Scheduler, position
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.pace import Spot
 
@@ -114,20 +115,30 @@ def test_what_counts_as_input():
 
 def test_memory_is_bounded_however_many_lines_and_operations_there_are():
     def program():
-        from everyrank._watch import hooks
-
         flights, tally = sampler._Flights(), sampler._Tally()
         for number in range(300):
             dist.barrier()
             flights.pick([hooks.ledger.latest[-1]], number)
-            flights.land([], [])
         for line in range(5000):
             tally.note(Spot("work", line=line), 1.0)
-        return set(flights.picked), len(flights.seconds), tally.spots
+        return set(flights.picked), len(flights.between(-1, 300)), tally.spots
 
     (picked, timed, spots), (others, *_) = launch(program)
     assert picked == others and len(picked) == timed == 128
     assert len(spots) <= 1001 and sum(spots.values()) == 5000
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells this")
+def test_a_rank_that_shares_a_processor_is_seen_to_be_starved():
+    def program():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        dist.barrier()
+        scheduler, start = Scheduler(), time.process_time()
+        while time.process_time() - start < 0.2:
+            pass
+        return scheduler.advance(1.0)
+
+    assert max(launch(program)) > 0
 
 
 def test_an_error_in_the_sampler_ends_it_silently(monkeypatch):

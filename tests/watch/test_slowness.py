@@ -90,6 +90,13 @@ def test_a_rank_that_is_slower_on_the_common_lines_is_not_blamed_for_code_of_its
     assert hint not in said(pace(wait=0.3), pace(extra=0.3))
 
 
+def test_under_a_trainer_the_librarys_function_is_named_too():
+    step, save = (STEP._replace(within=f"trainer.py, in {name}") for name in ("step", "save"))
+    summary = said(Pace(1000, 100, [(step, 6), (WAIT, 4)]), Pace(1000, 100, [(step, 6), (save, 4)]))
+    assert summary.endswith("loss = model(x) mostly within trainer.py, in save")
+    assert "hardware" not in summary
+
+
 def test_ranks_that_are_missing_may_be_the_cause():
     summary = said(*[pace(wait=0.5, flights=EVEN)] * 2, Pace(), size=6)
     assert "Missing: no report came from ranks 3 to 5. Left out: rank 2 " in summary

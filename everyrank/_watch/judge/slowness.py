@@ -62,6 +62,7 @@ def summarize(paces: Mapping[int, Pace], world_size: int) -> str:
         for spot, share in finding.spots:
             lines.append(f"  {share:4.0%}  {spot.file}, line {spot.line}, in {spot.function}")
             lines += [f"          {spot.text}"] if spot.text else []
+            lines += [f"        mostly within {spot.within}"] if spot.within else []
     return "\n".join(lines)
 
 
@@ -87,7 +88,7 @@ def _split(ranks: list[_Rank]) -> tuple[list[_Rank], list[_Rank]]:
     for usual in (by_load[(len(ranks) - 1) // 2], by_load[0]):
         excess = by_load[-1].busy - usual.busy
         bar = usual.busy + max(gap, excess * 0.75)
-        late = [r for r in ranks if r.busy >= bar and r.waiting <= usual.waiting - gap]
+        late = [r for r in ranks if r.busy >= bar and r.waiting <= usual.waiting - gap / 2]
         if late:
             return late, [rank for rank in ranks if rank.busy < usual.busy + excess / 2]
     return [], ranks
@@ -108,12 +109,14 @@ def _straggler(late: list[_Rank], others: list[_Rank], complete: bool) -> _Findi
         kind = f"{'a straggler' if len(late) == 1 else 'stragglers'}, {who}."
     text = f"{kind} The others{'' if complete else ' in the table'} wait for {them}"
     text += f" for {cost:.0%} of the time."
-    if any(rank.messages > rank.waiting / 2 for rank in others):
-        text += " They wait for messages: in a pipeline, move work out of the slowest stage."
     if not spots:
         return _Finding(cost, f"{text} No line stands out.")
-    if all(share < 2 * usual.get(spot, 0.0) for spot, share in spots):
-        text += " All ranks run the lines below, so compare their batches and their hardware."
+    common = _by_line(usual) | {spot: usual.get(spot, 0.0) for spot in theirs if spot.within}
+    if all(share < 2 * common.get(spot, 0.0) for spot, share in spots):
+        if any(rank.messages > rank.waiting / 2 for rank in others):
+            text += " They wait for messages: in a pipeline, move work out of the slowest stage."
+        else:
+            text += " All ranks run the lines below, so compare their batches and their hardware."
     return _Finding(cost, f"{text} {their} extra time is at:", spots)
 
 
@@ -146,7 +149,7 @@ def _shared_wait(slowest: list[_Rank], ranks: list[_Rank], complete: bool) -> _F
     elif _mean(rank.messages for rank in slowest) > waiting / 2:
         text = (
             f"waits for messages. {fact}, mostly in sends and receives. That is a pipeline's "
-            "bubble, which more microbatches shrink, or else the transfers themselves."
+            "bubble, which more micro-batches shrink, or else the transfers themselves."
         )
     elif transfer is not None and transfer > 0.6:
         text = (
@@ -191,13 +194,15 @@ def _balanced(ranks: list[_Rank], complete: bool) -> _Finding:
             f"undecided. Rank {least.number} waits less than other ranks, by a margin "
             "that may be chance. A longer run would tell.",
         )
-    text = "balanced. No rank has clearly more to do, and little time goes to input or transfers."
-    if starved := [rank for rank in ranks if rank.starved > 0.1]:
+    text = "balanced. No rank has clearly more to do"
+    if starved := [rank for rank in ranks if rank.starved > 0.05]:
         text += (
-            f" But the machine is busy: {_name([rank.number for rank in starved])} had no "
-            f"processor for {_mean(rank.starved for rank in starved):.0%} of the time, which "
-            "makes other ranks wait."
+            f". But the machine is busy: {_name([rank.number for rank in starved])} had no "
+            f"processor for {_mean(rank.starved for rank in starved):.0%} of the time. That makes "
+            "ranks wait for each other, and may hide another cause."
         )
+    else:
+        text += ", and no large share goes to the input or to communication."
     return _Finding(0, text)
 
 
@@ -211,8 +216,26 @@ def _shares(ranks: list[_Rank], activities: Collection[str]) -> dict[Spot, float
 
 
 def _largest(shares: Mapping[Spot, float]) -> list[tuple[Spot, float]]:
-    ranked = sorted((item for item in shares.items() if item[0].line), key=lambda item: -item[1])
-    return [(spot, share) for spot, share in ranked[:3] if share >= max(0.02, ranked[0][1] / 4)]
+    """Return the few lines with most time, each with the library function that has most of that."""
+    lines = _by_line(shares)
+    ranked = sorted((spot for spot in lines if spot.line), key=lambda spot: -lines[spot])
+    largest = []
+    for line in ranked[:3]:
+        if (share := lines[line]) >= max(0.02, lines[ranked[0]] / 4):
+            part = max((s for s in shares if _line(s) == line), key=lambda spot: shares[spot])
+            largest.append((part if shares[part] > share / 2 else line, share))
+    return largest
+
+
+def _by_line(shares: Mapping[Spot, float]) -> dict[Spot, float]:
+    lines: defaultdict[Spot, float] = defaultdict(float)
+    for spot, share in shares.items():
+        lines[_line(spot)] += share
+    return lines
+
+
+def _line(spot: Spot) -> Spot:
+    return spot._replace(within="")
 
 
 def _table(ranks: list[_Rank]) -> list[str]:

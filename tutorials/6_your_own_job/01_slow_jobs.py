@@ -1,0 +1,405 @@
+"""
+Slow jobs
+=========
+
+Your job trains correctly, and takes three times as long as it should. Where does the time go?
+
+A slow job is usually a waiting job, and who waits tells you the cause: all ranks but one, all ranks
+for their data, or all ranks for the network. You will plant each of these in one loop and find it
+again, look inside a step with PyTorch's profiler, and measure how much of the hardware is at work.
+Read :lesson:`ddp_basics` first.
+"""
+
+# %%
+# A job with nothing wrong
+# ------------------------
+# Here is an ordinary DDP loop. It takes its batches from ``source``, and calls ``log`` after each
+# step. The span is only for our figure and our step times: the diagnosis doesn't use it.
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from everyrank import Timeline, current_device, figures, launch, record, span, tiny
+
+STEPS, ROWS, LENGTH, WIDTH, DEPTH = 16, 8, 64, 64, 2
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+def load(step: int) -> Batch:
+    seed = step * dist.get_world_size() + dist.get_rank()
+    inputs, targets = tiny.text_batches(1, ROWS, LENGTH, seed)
+    return inputs[0], targets[0]
+
+
+def from_memory(steps: int = STEPS) -> Iterator[Batch]:
+    for step in range(steps):
+        yield load(step)
+
+
+def train(
+    source: Callable[[], Iterator[Batch]], log: Callable[[float], None] | None = None
+) -> None:
+    device = current_device()
+    torch.manual_seed(0)
+    model = DistributedDataParallel(tiny.Transformer(WIDTH, DEPTH).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for inputs, targets in source():
+        with span("step"):
+            loss = tiny.loss(model(inputs.to(device)), targets.to(device))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            value = loss.item()  # An accelerator runs behind Python. Reading a value waits for it.
+        if log:
+            log(value)
+
+
+# %%
+# While :func:`~everyrank.record` is on, a thread in each rank looks up to a hundred times a second
+# at what the rank is doing: waiting for an operation, getting its next batch, or anything else.
+# :meth:`~everyrank.Timeline.summary` adds up those samples, without the job's start-up. They are
+# timings, so your numbers will differ.
+
+with record() as sound:
+    launch(train, lambda: from_memory(80))
+
+print(sound.summary())
+
+# %%
+# Some waiting is normal: no two ranks finish a step at quite the same moment.
+#
+# All ranks wait, except one
+# --------------------------
+# A *straggler* is a rank that reaches the collectives later than the others, step after step. It
+# may have a hot device or longer sequences, but very often it is rank 0, doing a chore that nobody
+# counted as part of training. Ours sends the loss to a dashboard, and waits for the answer.
+#
+# Predict which rank will spend longer in the all-reduce.
+
+DELAY = 0.1  # seconds
+
+
+def send_to_dashboard(loss: float) -> None:
+    if dist.get_rank() == 0:
+        time.sleep(DELAY)  # Stands for a request to a server.
+
+
+with record() as straggling:
+    launch(train, from_memory, send_to_dashboard)
+
+print(straggling.summary())
+
+# %%
+# The rank at fault is the one that waits *least*. Its extra time is found by subtraction: take its
+# share of samples on each line, and take away the other ranks' share on that line. What all ranks
+# do cancels out, however long it takes.
+#
+# The timeline agrees. Rank 0 is the last to call the all-reduce in most steps.
+
+calls = [straggling.collectives("all_reduce", rank=rank, during="step") for rank in range(2)]
+rank_0_was_last = [zero.start > one.start for zero, one in zip(*calls, strict=True)]
+assert sum(rank_0_was_last) > len(rank_0_was_last) / 2
+
+# %%
+
+fig, ax = figures.subplots(figsize=(6.4, 2.4))
+figures.draw_timeline(ax, straggling)
+first, last = calls[1][-5], calls[1][-1]
+ax.set_xlim(1000 * first.start, 1000 * last.end)
+ax.set_title("Rank 1 waits in the all-reduce while rank 0 is away")
+figures.show(
+    fig,
+    alt="A timeline of two ranks. Rank 0 has a gap after each step. Rank 1 spends "
+    "that time inside an all-reduce.",
+)
+
+# %%
+# With 1,000 ranks, 999 would sit out each of those gaps. The cure is to do the chore less often, or
+# in a thread. When the extra time is on lines that all ranks run, compare the ranks' batches, and
+# then their hardware: a cause that follows the machine when you renumber the ranks is in the
+# machine.
+#
+# Ranks can also take turns at being late, as when sequence lengths vary or each rank collects
+# garbage at a moment of its own. Every step then lasts as long as its slowest rank, which gets
+# worse as ranks are added, and yet all ranks have the same averages. The summary tells that from a
+# slow network by timing each collective on the rank that arrived last, which waited for nobody.
+#
+# All ranks wait for their data
+# -----------------------------
+# Now each batch comes from slow storage. The ranks are late by the same amount, so none waits for
+# another, and a search for a straggler finds nothing.
+
+
+def read(step: int) -> Batch:
+    time.sleep(DELAY)  # Stands for a read over the network.
+    return load(step)
+
+
+def from_storage() -> Iterator[Batch]:
+    for step in range(STEPS):
+        yield read(step)
+
+
+with record() as starved:
+    launch(train, from_storage)
+
+print(starved.summary())
+
+# %%
+# A read needn't be fast if it starts early. That is the job of a ``DataLoader``'s workers, for
+# which threads stand in here. To keep up, you need as many as there are steps in one read: a read
+# of 100 ms and a step of 25 ms take four.
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+
+def read_ahead() -> Iterator[Batch]:
+    with ThreadPoolExecutor(4) as workers:
+        yield from workers.map(read, range(STEPS))
+
+
+with record() as prefetched:
+    launch(train, read_ahead)
+
+
+def step_seconds(timeline: Timeline) -> float:
+    """Return the least time from one step's start to the next: a busy machine only adds to it."""
+    return min(b.start - a.start for a, b in pairwise(timeline.spans("step", rank=0)))
+
+
+assert step_seconds(starved) > DELAY
+print(f"A step takes {1000 * step_seconds(starved):.0f} ms when it reads its own batch,")
+print(f"and {1000 * step_seconds(prefetched):.0f} ms when the batch was read ahead.")
+
+# %%
+# A test that needs no tool: train on one batch, over and over. If the job speeds up, the input was
+# holding it back.
+#
+# All ranks wait for the network
+# ------------------------------
+# DDP sends gradients while the backward pass computes others. Whatever is still on its way when the
+# computation ends is *exposed* communication, and only that part costs time. An embedding table is
+# the worst case: it is large, costs almost no arithmetic, and gets its gradient last. We train just
+# such a table, and accumulate gradients with the usual mistake: every micro-batch is all-reduced,
+# though only their sum is needed.
+#
+# This job runs on the CPU. An accelerator's backend only queues its work, so from the host a wait
+# for the network looks the same as a wait for the device, and the summary says that it can't tell.
+
+from contextlib import nullcontext
+
+MICRO_BATCHES = 4
+
+
+def accumulate(model: DistributedDataParallel, every_time: bool) -> None:
+    tokens = torch.arange(LENGTH, device=current_device())
+    for number in range(1, MICRO_BATCHES + 1):
+        with nullcontext() if every_time or number == MICRO_BATCHES else model.no_sync():
+            model(tokens).sum().backward()
+
+
+def table() -> DistributedDataParallel:
+    embedding = torch.nn.Embedding(32_000, WIDTH, device=current_device())
+    return DistributedDataParallel(embedding, gradient_as_bucket_view=True)
+
+
+def train_table() -> None:
+    model = table()
+    for _ in range(25):
+        accumulate(model, every_time=True)
+
+
+with record() as exposed:
+    launch(train_table, device="cpu")
+
+print(exposed.summary())
+
+# %%
+# Here no rank is spared. The cures are to send less, as in :lesson:`less_communication`, to give
+# each step more tokens to hide behind, or to send less often, which ``no_sync`` does.
+#
+# Inside a step: the profiler
+# ---------------------------
+# Samples say which rank and which line. ``torch.profiler`` says which operators, and on an
+# accelerator it records when each kernel ran on the device. It slows the job and its traces are
+# large, so a ``schedule`` lets it skip the first steps and keep only a few. We keep one, with the
+# mistake and without it.
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from torch.profiler import profile, schedule
+
+
+def all_reduces_in_trace(every_time: bool) -> int:
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # Otherwise the profiler logs to stderr.
+    model = table()
+    with profile(schedule=schedule(wait=1, warmup=1, active=1), acc_events=True) as profiler:
+        for _ in range(3):
+            accumulate(model, every_time)
+            profiler.step()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"rank_{dist.get_rank()}.json")
+        profiler.export_chrome_trace(str(path))
+        events = json.loads(path.read_bytes())["traceEvents"]
+    return sum(event["name"] == "c10d::allreduce_" for event in events)
+
+
+counts, _ = launch(lambda: [all_reduces_in_trace(True), all_reduces_in_trace(False)], explain=False)
+assert counts[0] == MICRO_BATCHES * counts[1] > 0
+print(f"All-reduces in one step: {counts[0]} with the mistake, {counts[1]} with no_sync.")
+
+# %%
+# Keep that file, and open it in `Perfetto <https://ui.perfetto.dev>`_. On an accelerator, find the
+# row of compute kernels, and read its gaps:
+#
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - During the gap
+#      - The cause
+#    * - A collective runs, about as long on every rank.
+#      - Exposed communication
+#    * - A collective runs, but is short on one rank.
+#      - That rank was late.
+#    * - The host is in the data loader.
+#      - The input
+#    * - The host starts one tiny kernel after another.
+#      - Python can't keep up. Use larger batches, or compile.
+#
+# One rank's trace can't tell the first two apart, so save several ranks' traces.
+#
+# How fast could it be?
+# ---------------------
+# A job in which nobody waits may still be slow. *Model FLOPs utilisation* (MFU) compares it with
+# the hardware: the floating-point operations that the model needs each second, as a share of what
+# the devices can do.
+#
+# Estimate first. A weight of a linear layer costs two operations for each token in the forward
+# pass, a multiplication and an addition, and four in the backward pass. Attention's two products
+# have no weights, and add 12 times the width times the length, for each token and block. Our
+# 106,496 such weights and 512 tokens make 327 million, and attention 50 million more.
+# ``FlopCounterMode`` counts the real thing, and on the meta device it needs no memory.
+
+from torch.utils.flop_counter import FlopCounterMode
+
+with torch.device("meta"):
+    model, tokens = tiny.Transformer(WIDTH, DEPTH), torch.zeros(ROWS, LENGTH, dtype=torch.int64)
+with FlopCounterMode(display=False) as counter:
+    tiny.loss(model(tokens), tokens).backward()
+flops = counter.get_total_flops()
+
+weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+assert flops == (6 * weights + 12 * WIDTH * LENGTH * DEPTH) * ROWS * LENGTH
+print(f"{weights:,} weights, and {flops:,} operations in a rank's step")
+
+# %%
+# For the peak we time a large matrix product, on both ranks at once, in the precision that we train
+# in. Published figures divide by the data sheet's peak instead, which is higher.
+
+
+def measure_peak() -> float:
+    size = 256 if current_device().type == "cpu" else 2048
+    x, best = torch.randn(size, size, device=current_device()), float("inf")
+    for _ in range(20):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+peak = max(launch(measure_peak))
+jobs = {"nothing wrong": sound, "straggler": straggling, "slow input": starved}
+mfu = {name: flops / step_seconds(timeline) / peak for name, timeline in jobs.items()}
+
+# %%
+
+fig, ax = figures.subplots(figsize=(6.4, 2.2))
+bars = ax.barh(list(mfu), [100 * share for share in mfu.values()], color="0.55")
+ax.bar_label(bars, fmt="%.3g%%", padding=3)
+ax.invert_yaxis()
+ax.margins(x=0.15)
+ax.set(xlabel="MFU in the fastest step (% of the measured peak)")
+ax.set_title("A job that waits uses less of the same hardware")
+figures.show(
+    fig,
+    alt="Three bars of model FLOPs utilisation, for the sound job, the straggler and the slow "
+    "input. All three do the same arithmetic, and the sound job's bar is the longest.",
+)
+
+# %%
+# Even the sound job spends much of its time on what MFU doesn't count: normalisation, the softmax,
+# the optimizer and Python. The smaller the model, the more those weigh. Count only what the model
+# needs, so a forward pass that activation checkpointing repeats lowers MFU, as it should. For a
+# real job, divide by the mean step and not the fastest: you pay for all of them.
+#
+# Your own job
+# ------------
+# ``record()`` also works around the loop of your own ``torchrun`` script. Or leave the script as it
+# is, and put ``-m everyrank watch`` before its name:
+#
+# .. code-block:: bash
+#
+#    torchrun --nproc-per-node 8 -m everyrank watch --out run train.py
+#
+# That prints this summary at the end of any job, and leaves ``run/trace.json`` for Perfetto, with
+# every rank's collectives on one time axis. :doc:`/timeline` has the summary's method and its
+# limits.
+#
+# Exercise
+# --------
+# Ranks needn't have equal batches. Each knows the operations of its own step, and the seconds that
+# it took without any waiting. Return the MFU of the whole job, on every rank.
+
+from everyrank import check
+
+
+def job_mfu(flops: float, seconds: float, peak: float) -> float:
+    """``peak`` is one device's, in operations a second."""
+    raise NotImplementedError
+
+
+# %%
+# In the check, both ranks run at half their peak while they work, but one has three times as much
+# to do.
+
+
+def test_job_mfu() -> None:
+    flops, seconds = [(50.0, 1.0), (150.0, 3.0)][dist.get_rank()]
+    result = job_mfu(flops, seconds, peak=100.0)
+    assert abs(result - 1 / 3) < 1e-6, f"200 operations of a possible 600 are not {result:.0%}"
+
+
+check(test_job_mfu)
+
+# %%
+# .. dropdown:: Solution
+#
+#    The operations add up, and the step lasts as long as its slowest rank.
+#
+#    .. code-block:: python
+#
+#       def job_mfu(flops: float, seconds: float, peak: float) -> float:
+#           total = torch.tensor(flops, device=current_device())
+#           longest = torch.tensor(seconds, device=current_device())
+#           dist.all_reduce(total)
+#           dist.all_reduce(longest, dist.ReduceOp.MAX)
+#           return (total / longest).item() / (dist.get_world_size() * peak)
+#
+# .. dropdown:: A plausible wrong answer
+#
+#    The mean of the ranks' own figures leaves out the two seconds for which rank 0 waits.
+#
+#    .. code-block:: python
+#
+#       def job_mfu(flops: float, seconds: float, peak: float) -> float:
+#           own = torch.tensor(flops / seconds / peak, device=current_device())
+#           dist.all_reduce(own)
+#           return own.item() / dist.get_world_size()
