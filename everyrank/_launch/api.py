@@ -56,7 +56,7 @@ def launch(
     call = Call(fn, args)
     record_launches_only()
     if (place := find_place()) is not None:
-        return launch_joined(place, call, world_size, device, limit)
+        return launch_joined(place, call, world_size, device, limit, explain)
     with Session(world_size, device, explain) as session:
         return session.call(call, limit, last=True)
 
