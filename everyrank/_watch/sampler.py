@@ -16,8 +16,6 @@ import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-import torch.distributed as dist
-
 from everyrank._torch import source
 from everyrank._watch.activity import Position, Scheduler, position
 from everyrank._watch.ledger import Ledger, now
@@ -63,7 +61,6 @@ class Sampler:
         self.ledger = ledger
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._begun, self._rounds, self._queued = ledger.begun, 0, False
-        self._world: int | None = None
         self._total, self._recent = _Tally(), deque([_Tally()])
         self._marks: list[_Tally] = []
         """The total as it was at each round where start-up may later be taken to end."""
@@ -120,17 +117,14 @@ class Sampler:
             if fresh:
                 self._next_round(fresh)
 
-    def _unfinished(self) -> list[Op]:
-        with self.ledger.lock:
-            entries = list(self.ledger.pending.values())
-            return [e.op for e in entries if self._queued or not e.work.is_completed()]
-
     def _activity(self, at: Position, awaited: list[Op] | None, scheduler: Scheduler) -> Activity:
-        # Where the backend only queues, the host blocks later, on any line, and may spin there.
-        surely = self._queued or awaited is not None
-        if not awaited and (surely or at.may_wait):
-            unfinished = self._unfinished()
-            awaited = unfinished if unfinished and (surely or scheduler.is_asleep()) else None
+        if not awaited and (awaited is not None or at.may_wait or self._queued):
+            unfinished = self.ledger.unfinished()
+            # Where the backend only queues, the host blocks later, on any line, and may spin there.
+            queued = [op for op in unfinished if op.on_device]
+            if unfinished and not queued and awaited is None:
+                unfinished = unfinished if at.may_wait and scheduler.is_asleep() else []
+            awaited = queued or unfinished
         if awaited:
             return "message" if awaited[0].series.kind == "message" else "collective"
         return "input" if at.fetching else "work"
@@ -150,8 +144,7 @@ class Sampler:
 
     def _next_round(self, fresh: list[Op]) -> None:
         self._rounds += 1
-        if not self._queued and self._world != self.ledger.world:
-            self._queued, self._world = _backend_only_queues(), self.ledger.world
+        self._queued = self._queued or any(op.on_device for op in fresh)
         if (site := fresh[0].site) and len(self._communicating) < _MOST_SPOTS:
             self._communicating.update((frame.file, frame.line) for frame in site.stack)
         if self.ledger.recorded is None:  # Then the ledger learns late that DDP's calls have ended.
@@ -191,14 +184,6 @@ class _Flights:
             for key, (round_, op) in self.picked.items()
             if first < round_ <= last and op.end
         ]
-
-
-def _backend_only_queues() -> bool:
-    try:
-        pairs = dist.get_backend_config().split(",")
-    except (ValueError, RuntimeError):  # The group is gone.
-        return False
-    return any(not pair.startswith("cpu:") and not pair.endswith(":gloo") for pair in pairs)
 
 
 def _quoted(spot: Spot) -> Spot:

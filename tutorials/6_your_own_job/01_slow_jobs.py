@@ -65,7 +65,7 @@ def train(
 # timings, so your numbers will differ.
 
 with record() as sound:
-    launch(train, lambda: from_memory(80))
+    launch(train, lambda: from_memory(60))
 
 print(sound.summary())
 
