@@ -18,6 +18,8 @@ Read :lesson:`ddp_basics` first.
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -150,33 +152,10 @@ with record() as starved:
 print(starved.summary())
 
 # %%
-# A read needn't be fast if it starts early. That is the job of a ``DataLoader``'s workers, for
-# which threads stand in here. To keep up, you need as many as there are steps in one read: a read
-# of 100 ms and a step of 25 ms take four.
-
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-
-
-def read_ahead() -> Iterator[Batch]:
-    with ThreadPoolExecutor(4) as workers:
-        yield from workers.map(read, range(STEPS))
-
-
-with record() as prefetched:
-    launch(train, read_ahead)
-
-
-def step_seconds(timeline: Timeline) -> float:
-    """Return the least time from one step's start to the next: a busy machine only adds to it."""
-    return min(b.start - a.start for a, b in pairwise(timeline.spans("step", rank=0)))
-
-
-assert step_seconds(starved) > DELAY
-print(f"A step takes {1000 * step_seconds(starved):.0f} ms when it reads its own batch,")
-print(f"and {1000 * step_seconds(prefetched):.0f} ms when the batch was read ahead.")
-
-# %%
+# A read needn't be fast if it starts early, which is the job of a ``DataLoader``'s workers. To keep
+# up, you need as many as there are steps in one read: a read of 100 ms and a step of 25 ms take
+# four.
+#
 # A test that needs no tool: train on one batch, over and over. If the job speeds up, the input was
 # holding it back.
 #
@@ -190,8 +169,6 @@ print(f"and {1000 * step_seconds(prefetched):.0f} ms when the batch was read ahe
 #
 # This job runs on the CPU. An accelerator's backend only queues its work, so from the host a wait
 # for the network looks the same as a wait for the device, and the summary says that it can't tell.
-
-from contextlib import nullcontext
 
 MICRO_BATCHES = 4
 
@@ -305,6 +282,11 @@ print(f"{weights:,} weights, and {flops:,} operations in a rank's step")
 # in. Published figures divide by the data sheet's peak instead, which is higher.
 
 
+def step_seconds(timeline: Timeline) -> float:
+    """Return the least time from one step's start to the next: a busy machine only adds to it."""
+    return min(b.start - a.start for a, b in pairwise(timeline.spans("step", rank=0)))
+
+
 def measure_peak() -> float:
     size = 256 if current_device().type == "cpu" else 2048
     x, best = torch.randn(size, size, device=current_device()), float("inf")
@@ -318,6 +300,7 @@ def measure_peak() -> float:
 peak = max(launch(measure_peak))
 jobs = {"nothing wrong": sound, "straggler": straggling, "slow input": starved}
 mfu = {name: flops / step_seconds(timeline) / peak for name, timeline in jobs.items()}
+assert max(mfu["straggler"], mfu["slow input"]) < flops / DELAY / peak
 
 # %%
 
