@@ -50,8 +50,8 @@ def summarize(paces: Mapping[int, Pace], world_size: int) -> str:
         lines += _wrap(f"Missing: no report came from {_name(missing)}.")
     if not ranks:
         short = (
-            "too short to tell. That takes about ten steps that communicate, and a second or two "
-            "after start-up."
+            "too short to tell. That takes about ten steps that communicate through "
+            "torch.distributed, and a second or two after start-up."
         )
         return "\n".join(lines + _wrap(f"Verdict: {short if paces else 'none.'}"))
     if brief := paces.keys() - {rank.number for rank in ranks}:
