@@ -135,7 +135,7 @@ class Ledger:
             self.pending[id(work)] = entry
             if entry.must_be_kept:
                 self.handed_out = id(work)
-        if self.recorded is not None and op.end is None:
+        if self.recorded is not None and op.end is None and (self.strict or not op.on_device):
             # Gloo has no future for messages or reduce-scatter. Those end when they are waited for.
             with contextlib.suppress(RuntimeError):
                 work.get_future().add_done_callback(lambda _: _end(op))

@@ -44,8 +44,8 @@ class Watcher:
         if ledger.world_size <= MOST_RANKS:
             ledger.board = StoreBoard(self.link, ledger)
         traced = settings.out is not None
-        if traced and ledger.recorded is None:
-            most = min(_TRACED_EACH, _TRACED_IN_ALL // ledger.world_size + 1)
+        if not ledger.strict:  # Only a ledger that records learns just when DDP's calls end.
+            most = min(_TRACED_EACH, _TRACED_IN_ALL // ledger.world_size + 1) * traced
             ledger.recorded, ledger.spans = deque(maxlen=most), deque(maxlen=most)
         self.sampler = None if ledger.strict else Sampler(ledger)
         self.desk = Desk(self.link, ledger, self.sampler, traced)
