@@ -12,7 +12,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-PAIRS, STEPS = 16, 10
+from everyrank._watch import sampler
+
+PAIRS, STEPS = 40, 6
 
 
 def join(turn: int, watched: str) -> None:
@@ -33,7 +35,7 @@ def step_seconds(sharded: bool, length: int) -> float:
     else:
         model = DistributedDataParallel(model, bucket_cap_mb=1)
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(length, 64, 128)
-    for step in range(-3, STEPS):
+    for step in range(-5, STEPS):
         if step == 0:
             began = time.perf_counter()
         optimizer.zero_grad()
@@ -43,6 +45,7 @@ def step_seconds(sharded: bool, length: int) -> float:
 
 
 def cost(sharded: bool) -> object:
+    sampler._OFTEN = sampler._SELDOM  # As it is once a job has run for 20 s.
     settings, times = os.environ["EVERYRANK_WATCH"], dict[bool, list[float]]({True: [], False: []})
     join(-1, "")
     length = torch.tensor(max(1, round(4 * 0.1 / step_seconds(sharded, 4))))  # For about 100 ms.

@@ -92,7 +92,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
                 print(f"everyrank: Rank {rank} {what}", file=sys.stderr, flush=True)
         if None not in codes:
             break
-        time.sleep(0.02)
+        time.sleep(0.1)
     return status
 
 

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 
-from everyrank._watch.records import Op
+from everyrank._watch.records import Op, Terms
 
 _ROWS = 1 << 16  # A row is reused after this many operations on a series.
 
@@ -31,9 +31,9 @@ class Board:
             os.close(descriptor)
         self.fence = threading.Lock()
 
-    def agrees(self, op: Op) -> bool:
+    def agrees(self, op: Op, terms: Terms | None = None) -> bool:
         """Post ``op``, and say whether all peers that have got this far made the same call."""
-        agreed = self._compare(op.series, op.index, op.terms, op.series.ranks)
+        agreed = self._compare(op.series, op.index, terms or op.terms, op.series.ranks)
         for pair, elements in op.shares:
             agreed &= self._compare((op.series, pair), op.index, elements, pair)
         return agreed

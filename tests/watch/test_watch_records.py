@@ -98,6 +98,38 @@ def test_the_store_holds_a_bounded_number_of_calls_and_still_sees_a_difference(m
     assert store.num_keys() == 8
 
 
+@pytest.fixture
+def boards():
+    store = dist.HashStore()
+    link = Link(lambda: store)
+    yield [StoreBoard(link, ledger.Ledger(rank, 2, strict=False)) for rank in range(2)]
+    link.close()
+
+
+def test_a_call_on_a_device_is_compared_without_holding_the_host_up(boards):
+    calls = [op(ONE, size=1 + rank, on_device=True) for rank in range(2)]
+    assert all(board.agrees(call) for board, call in zip(boards, calls, strict=True))
+    boards[0].link.has("what was told before")
+    assert [board.ledger.refused for board in boards] == [None, calls[1]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memfd")
+@pytest.mark.parametrize("one_machine", [True, False])
+def test_ranks_of_one_machine_move_from_the_store_to_memory(boards, tmp_path, one_machine):
+    first, second = boards
+    first.meet()
+    if not one_machine:  # There, the same process number and descriptor may be anything.
+        (tmp_path / "other").write_text("somebody's")
+        (tmp_path / "fd").symlink_to(tmp_path / "other")
+        first.link.post("board", (str(tmp_path / "fd"), "everyrank-0123"))
+    second.meet(), first.meet()
+    keys = first.link.store.num_keys()
+    assert first.agrees(op(ONE)) and not second.agrees(op(ONE, size=2))
+    assert (first.link.store.num_keys() == keys) == one_machine
+    assert one_machine or (tmp_path / "other").read_text() == "somebody's"
+    first.close()
+
+
 def test_no_device_is_asked_anything_while_a_graph_is_captured(monkeypatch):
     class Graph:
         def capture_begin(self, pool=None): ...

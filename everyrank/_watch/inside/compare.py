@@ -1,16 +1,21 @@
-"""Compare an operation with the peers' through the store, as the ``Board`` does in memory.
+"""Compare an operation with the peers' before the backend gets it.
 
-The first rank to arrive leaves its call in a slot, and each later one gets that call back.
+The first rank to arrive leaves its call in a slot of the store, and each later one gets that call
+back. That is a round trip for each call, so a job on one machine moves to a ``Board`` in memory.
 """
 
 import contextlib
 import functools
 import json
+import os
+import uuid
 import zlib
 from collections.abc import Hashable, Iterator
+from pathlib import Path
 
 import torch.distributed as dist
 
+from everyrank._watch.board import Board
 from everyrank._watch.inside.link import Link, NoAnswer
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.records import Op, Terms
@@ -24,10 +29,39 @@ class StoreBoard:
     def __init__(self, link: Link, ledger: Ledger) -> None:
         self.link, self.ledger = link, ledger
         self.seen: dict[int, str] = {}
+        self.board: Board | None = None
+        self.all_aboard = self.settled = False
+        self.memory: int | None = None
+
+    def meet(self) -> None:
+        """Take a step towards sharing memory. It has no name on any disk, and needs Linux."""
+        if self.settled or not hasattr(os, "memfd_create"):
+            return
+        link, size = self.link, self.ledger.world_size
+        if self.ledger.rank == 0 and self.memory is None:
+            self.memory = os.memfd_create(name := f"everyrank-{uuid.uuid4().hex}")
+            link.post("board", (f"/proc/{os.getpid()}/fd/{self.memory}", name))
+        if self.board is None and (found := link.read("board", tuple[str, str])):
+            with contextlib.suppress(OSError):
+                if found[1] in os.readlink(found[0]):  # On another machine, it is another's file.
+                    self.board = Board(Path(found[0]), self.ledger.rank, size)
+            link.count("aboard" if self.board else "apart")
+        self.all_aboard = link.read("aboard", int) == size
+        self.settled = self.all_aboard or link.has("apart")
+
+    def close(self) -> None:
+        if self.memory is not None:
+            os.close(self.memory)
+        self.memory, self.settled = None, True
 
     def agrees(self, op: Op) -> bool:
         if len(op.series.ranks) < 2:
             return True
+        if self.board and not self._by_size(op):
+            if not self.board.agrees(op, op.terms if self.ledger.strict else _essence(op.terms)):
+                return False
+            if self.all_aboard:
+                return True
         if op.on_device:
             # The host must stay ahead of its device. A later call is held back instead.
             self.link.tell(functools.partial(self._compare_late, op))
@@ -70,6 +104,9 @@ class StoreBoard:
     def _by_size(self, op: Op) -> bool:
         """Gloo delivers a message into any buffer that has room for it."""
         return op.series.kind == "message" and not (self.ledger.strict or op.on_device)
+
+
+_essence = functools.lru_cache(4096)(Terms.essence)
 
 
 @functools.lru_cache(4096)

@@ -41,8 +41,8 @@ class Watcher:
     ) -> None:
         self.ledger, self.settings, self.on_verdict = ledger, settings, on_verdict
         self.link = Link(connect)
-        if ledger.world_size <= MOST_RANKS:
-            ledger.board = StoreBoard(self.link, ledger)
+        self.board = StoreBoard(self.link, ledger) if ledger.world_size <= MOST_RANKS else None
+        ledger.board = self.board
         traced = settings.out is not None
         if not ledger.strict:  # Only a ledger that records learns just when DDP's calls end.
             most = min(_TRACED_EACH, _TRACED_IN_ALL // ledger.world_size + 1) * traced
@@ -70,6 +70,8 @@ class Watcher:
         self.desk.serve()
         if self.judged or self.desk.closed:
             return
+        if self.board:
+            self.board.meet()
         if self.desk.verdict is None and self.umpire.look_for_fault():
             self.announce(self.umpire.report("fault", aloud=not self.ledger.strict))
         if self.desk.verdict is not None:
@@ -119,6 +121,8 @@ class Watcher:
     def close(self) -> None:
         self._stop_thread()
         self.link.close()
+        if self.board:
+            self.board.close()
         self.ledger.pending.clear()  # A handle keeps its group's connections open.
 
     def _stop_thread(self) -> None:
