@@ -29,13 +29,13 @@ NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nb
 NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton sphinx-design
 # After the checkers come the packages whose types mypy reads.
 NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client nbclient nbformat sphinx transformers
-NEEDS.test := $(NEEDS.docs) nbval pytest-xdist accelerate lightning transformers
+NEEDS.test := $(NEEDS.docs) nbval pytest-xdist accelerate lightning peft transformers
 NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat
 NEEDS.test-package := hatchling nbformat
 NEEDS.test-site := nbformat playwright
-NEEDS.bench := accelerate deepspeed pyarrow torchvision transformers
+NEEDS.bench := accelerate deepspeed peft pyarrow torchvision transformers
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check

@@ -8,6 +8,7 @@ from everyrank._errors import DeadlockError, RankError
 if TYPE_CHECKING:
     from everyrank._exercises import check
     from everyrank._launch.api import launch
+    from everyrank._plan.api import plan
     from everyrank._watch.timeline import Event, Timeline, record, span
     from everyrank.accelerator import current_device, init_distributed
 
@@ -20,6 +21,7 @@ __all__ = [
     "current_device",
     "init_distributed",
     "launch",
+    "plan",
     "record",
     "span",
 ]
@@ -33,6 +35,7 @@ _LAZY = {
     "current_device": "accelerator",
     "init_distributed": "accelerator",
     "launch": "_launch.api",
+    "plan": "_plan.api",
     "record": "_watch.timeline",
     "span": "_watch.timeline",
 }

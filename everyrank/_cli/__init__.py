@@ -17,6 +17,7 @@ _COMMANDS = {
     "copy": "copy the notebooks to a folder, keeping any that you have edited",
     "cifar": "train on CIFAR-10, as a DeepSpeed config describes",
     "doctor": "check this machine or a cluster, and explain what is wrong",
+    "plan": "say whether a model fits your devices, and in which layout",
     "watch": "run your own script, and explain why it hangs or is slow",
     "explain": "explain a job afterwards, from watch's records or Flight Recorder dumps",
 }

@@ -94,3 +94,9 @@ def without_gradient(ddp: Any) -> list[str]:
 
 def runs_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
+
+
+def is_dispatching(frame: FrameType) -> bool:
+    """Whether this frame only passes an operator on."""
+    passing = ("_ops.py", "_compile.py", "_dynamo/", "utils/_", "_subclasses/")
+    return torch_path(frame.f_code.co_filename).startswith(passing)

@@ -1,0 +1,63 @@
+"""``everyrank plan MODEL``: whether it fits, and in which layout."""
+
+import argparse
+import dataclasses
+import io
+import json
+import sys
+from collections.abc import Sequence
+
+from everyrank._errors import RankError
+from everyrank._plan.request import OPTIMIZERS, PRECISIONS, PlanError, Request, bytes_in
+
+_FORMAT_VERSION = 1
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "everyrank plan",
+        description="Rehearse a model's training step on fake tensors, and compare layouts.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face name, folder or config.json, or file.py:function",
+    )
+    add("--devices", type=int, required=True, metavar="N", help="how many in all")
+    add("--memory", required=True, metavar="GB", help="of one device: 80, 80GB or 80GiB")
+    add("--length", type=int, metavar="TOKENS", help="of a sequence (default: 2048)")
+    add("--batch", type=int, metavar="N", help="sequences that a rank takes at once (default: 1)")
+    add("--per-machine", type=int, default=8, metavar="N", help="devices in a machine (default: 8)")
+    add("--precision", choices=PRECISIONS, default="mixed", help="mixed keeps float32 weights")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw")
+    add("--lora", type=int, metavar="RANK", help="train only adapters, on every linear layer")
+    add("--tflops", type=float, default=400, help="that a device sustains (default: 400)")
+    add(
+        "--links",
+        type=float,
+        nargs=2,
+        default=(200, 50),
+        metavar=("WITHIN", "BETWEEN"),
+        help="a device's GB/s within a machine and between machines (default: 200 50)",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+    options = vars(parser.parse_args(argv))
+    as_json = options.pop("json")
+    try:  # Before PyTorch is imported, which takes seconds.
+        Request(**options | {"memory": bytes_in(options["memory"])})
+    except PlanError as error:
+        parser.error(str(error))
+    from everyrank import plan
+
+    try:
+        result = plan(**options)
+    except (PlanError, RankError) as error:
+        print(f"everyrank plan: {error}", file=sys.stderr)
+        return 1
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may hold any character.
+    record = {"format_version": _FORMAT_VERSION} | dataclasses.asdict(result)
+    print(json.dumps(record, indent=2) if as_json else result)
+    return 0

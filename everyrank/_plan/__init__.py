@@ -1,0 +1,6 @@
+"""Will it fit? Rehearse a model's training step on fake tensors, in each layout.
+
+``request`` checks what was asked, and ``models`` builds the model without weights. ``layouts``
+writes the PyTorch that lays it out, and ``rehearsal`` runs those same lines. ``timing`` estimates
+seconds, ``advice`` looks for what would help, and ``report`` puts it all on one screen.
+"""
