@@ -33,7 +33,8 @@ ON_PURPOSE = {
         "device=device_type": "two ranks resume on the type of device that three saved on",
     },
     "capacity_planning": {
-        "rehearse(": "a rehearsal has fake tensors, and is checked against the CPU's profiler"
+        "plan(": "a rehearsal has fake tensors",
+        ASKED: "it is checked against the CPU's profiler",
     },
     "slow_jobs": {ASKED: "where the backend only queues, samples can't show exposed communication"},
 }

@@ -10,10 +10,11 @@ import math
 from everyrank._plan.models import Subject, block_lists
 from everyrank._plan.request import Request, Shape
 
+# None of these steps makes a temporary copy, as AdamW's does unless it is fused.
 _OPTIMIZERS = {
     "adamw": ("torch.optim.AdamW", "fused=True"),
-    "momentum": ("torch.optim.SGD", "momentum=0.9, fused=True"),
-    "sgd": ("torch.optim.SGD", "fused=True"),
+    "momentum": ("torch.optim.SGD", "lr=0.01, momentum=0.9"),
+    "sgd": ("torch.optim.SGD", "lr=0.01"),
 }
 # transformers' names for the ways to split a module, old and new.
 _STYLES = {
@@ -67,7 +68,11 @@ def preparation(subject: Subject, request: Request, shape: Shape) -> list[str]:
             "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
         ]
     if request.precision == "bfloat16" or (request.lora and request.precision == "mixed"):
-        lines.append("model.bfloat16()")
+        if subject.config is None:
+            lines.append("model.bfloat16()" + "  # Cast its inputs too." * (not request.lora))
+        else:
+            lines.append("for p in model.parameters():  # Not buffers: positions need float32.")
+            lines.append("    p.data = p.data.bfloat16()")
     if request.lora:
         keep = ", autocast_adapter_dtype=False" * (request.precision == "bfloat16")
         lines += [
@@ -97,14 +102,16 @@ def code(subject: Subject, request: Request, shape: Shape) -> str:
         lines.append(f"optimizer = {kind}([dict(params=g) for g in groups], {options})")
     else:
         lines.append(f"optimizer = {kind}(trained, {options})")
-    if autocasts(request, shape):
+    if autocasts(subject, request, shape):
         lines.append("# Run the forward pass under torch.autocast(device.type, torch.bfloat16).")
     imports = sorted(line for line in lines if line.startswith("from "))
     return "\n".join([*imports, *(line for line in lines if line not in imports)])
 
 
-def autocasts(request: Request, shape: Shape) -> bool:
-    return request.precision == "mixed" and not shape.shards
+def autocasts(subject: Subject, request: Request, shape: Shape) -> bool:
+    """FSDP's policy casts weights and not buffers, and batch norm takes only one type for both."""
+    has_statistics = any(hasattr(module, "running_mean") for module in subject.model.modules())
+    return request.precision == "mixed" and (not shape.shards or has_statistics)
 
 
 def _sharding(subject: Subject, request: Request, shape: Shape) -> list[str]:
@@ -120,7 +127,7 @@ def _sharding(subject: Subject, request: Request, shape: Shape) -> list[str]:
     if shape.tensor > 1:
         lines += _splitting(_tensor_plan(subject))
     policy = ""
-    if request.precision == "mixed":
+    if request.precision == "mixed" and not autocasts(subject, request, shape):
         lines.append("policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)")
         policy = ", mp_policy=policy"
     return [

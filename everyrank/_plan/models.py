@@ -96,7 +96,8 @@ def _function(source: str) -> Callable[..., Any]:
 
 
 def _from_function(function: Callable[..., Any], request: Request) -> Subject:
-    name, takes = getattr(function, "__name__", "the function"), inspect.signature(function)
+    name = getattr(getattr(function, "func", function), "__name__", "the function")
+    takes = inspect.signature(function)
     sizes = {}
     for size, default in (("batch", 1), ("length", DEFAULT_LENGTH)):
         asked = getattr(request, size)
@@ -123,8 +124,6 @@ def _from_config(source: str, request: Request) -> Subject:
     import transformers
 
     text = config.get_text_config()
-    if (layers := getattr(text, "num_hidden_layers", 0)) > MOST_LAYERS:
-        raise PlanError(f"{source} has {layers:,} layers, past the limit of {MOST_LAYERS}.")
     if getattr(config, "is_encoder_decoder", False):
         auto: Any = transformers.AutoModelForSeq2SeqLM
     elif any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
@@ -175,6 +174,10 @@ def _config(source: str) -> Any:
             f"transformers {transformers.__version__} has no model of type {kind!r}, and no code "
             f"from a model's repository is run. Upgrade it. Or: {_OWN_MODEL}"
         )
+    for part in (values, *(value for value in values.values() if isinstance(value, dict))):
+        for name in ("num_hidden_layers", "n_layer", "num_layers"):
+            if isinstance(layers := part.get(name), int) and layers > MOST_LAYERS:
+                raise PlanError(f"{path} has {layers:,} layers, past the limit of {MOST_LAYERS}.")
     # This key may name a kernel to download.
     values = {key: value for key, value in values.items() if "_implementation" not in key}
     try:

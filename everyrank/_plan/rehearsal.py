@@ -19,7 +19,7 @@ from everyrank._plan.request import Request, Shape
 from everyrank._plan.results import Collective, Rehearsal
 from everyrank._torch import fake
 
-# How many tensors like its parameter each optimizer keeps. Fused, their steps make no others.
+# How many tensors like its parameter each optimizer keeps.
 _STATES = {"adamw": 2, "momentum": 1, "sgd": 0}
 
 
@@ -42,9 +42,12 @@ def rehearse(request: Request, shape: Shape) -> list[Rehearsal]:
         meter.call("optimizer", state)
         if is_ddp := not shape.shards and shape.replicas > 1:
             _imitate_ddp(trained, meter)
-        inputs = fake.on_cpu(subject.inputs)
+        in_bfloat16 = request.precision == "bfloat16"
+        inputs = fake.on_cpu(subject.inputs, torch.bfloat16 if in_bfloat16 else None)
         meter.begin()
-        with torch.autocast("cpu", torch.bfloat16, enabled=layouts.autocasts(request, shape)):
+        with torch.autocast(
+            "cpu", torch.bfloat16, enabled=layouts.autocasts(subject, request, shape)
+        ):
             output = subject.run(model, inputs)
             loss, logits = subject.loss(output), _shape_of_logits(output)
         del output
@@ -53,6 +56,8 @@ def rehearse(request: Request, shape: Shape) -> list[Rehearsal]:
     notes = []
     if "_safe_softmax" in meter.operators:
         notes.append("Attention stored all its scores here. A GPU's kernel may need much less.")
+    if "convolution" in meter.operators:
+        notes.append("Convolutions take scratch space, which is not counted and may be large.")
     if unused := sum(p.grad is None for p in trained):
         notes.append(f"{unused} parameters got no gradient: freeze them, or DDP will fail.")
     counts = sum(p.numel() for p in trained)

@@ -5,7 +5,7 @@ import textwrap
 from collections import Counter
 
 from everyrank._plan import advice, timing
-from everyrank._plan.request import GB, Request
+from everyrank._plan.request import Request
 from everyrank._plan.results import ALLOWANCE, KINDS, Layout, Plan, Rehearsal, Survey
 
 _WIDTH = 100
@@ -78,8 +78,7 @@ def _headline(survey: Survey, request: Request, trained: int) -> str:
 
 
 def _table(layouts: list[Layout], tokens: int | None) -> str:
-    large = min(layout.peak_bytes for layout in layouts) >= GB / 2
-    unit, name = (GB, "GB") if large else (GB // 1000, "MB")
+    unit, name = advice.unit_for(max(layout.peak_bytes for layout in layouts))
     rows = [
         [
             f"{name} a rank",

@@ -61,7 +61,8 @@ def bytes_in(memory: float | str) -> int:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+|\d\.?\d*e-\d+)\s*(gb?|gib)?\s*", str(memory), re.I)
     if not found or not 0 < float(found[1]) <= 10_000:
         raise PlanError(
-            f"memory must be one device's, up to 10,000 GB, as in 80, 80GB or 80GiB: not {memory!r}."
+            f"memory must be one device's, up to 10,000 GB, as in 80, 80GB or 80GiB: "
+            f"not {memory!r}."
         )
     return max(1, round(float(found[1]) * (2**30 if (found[2] or "").lower() == "gib" else GB)))
 

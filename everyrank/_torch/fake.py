@@ -115,8 +115,12 @@ def materialize(model: nn.Module) -> None:
             )
 
 
-def on_cpu(inputs: Any) -> Any:
-    return tree_map_only(Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), inputs)
+def on_cpu(inputs: Any, floats: torch.dtype | None) -> Any:
+    def like(tensor: Tensor) -> Tensor:
+        dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
+        return torch.empty(tensor.shape, dtype=dtype)
+
+    return tree_map_only(Tensor, like, inputs)
 
 
 def local(tensor: Tensor) -> Tensor:

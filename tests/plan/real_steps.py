@@ -3,14 +3,16 @@
 import contextlib
 import gc
 import os
-from collections import Counter
-from itertools import accumulate
+import warnings
+from collections import Counter, namedtuple
+from itertools import accumulate, pairwise
 
 import torch
 import torch.distributed as dist
 
-from everyrank import launch, record, span
+from everyrank import launch, record
 
+Real = namedtuple("Real", "peak bytes_by_rank losses")
 _MARK = 123_457  # No tensor of a model has so many bytes.
 
 SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3, "vocab_size": 1000}
@@ -34,55 +36,65 @@ def from_config(kind, batch, length, config=None):
     return model, {"input_ids": tokens, "labels": tokens}, lambda output: output.loss
 
 
-def _train(make, code, name):
+def _train(make, code):
     torch.manual_seed(0)
     model, inputs, loss_of = make()
     names = {"torch": torch, "model": model, "device": torch.device("cpu")}
     exec(code, names)
-    model, optimizer, losses = names["model"], names["optimizer"], []
-    del names
-    for step in range(3):  # DDP makes its buckets again in the second.
-        if last := step == 2:
-            gc.collect()
-            dist.barrier()
-            torch.empty(_MARK, dtype=torch.uint8)
-        with span(name) if last else contextlib.nullcontext():
+    model, optimizer, losses, sizes = names["model"], names["optimizer"], [], Counter()
+    for step in range(4):  # DDP makes its buckets again in the second.
+        with record() if step == 2 else contextlib.nullcontext() as timeline:
             with torch.autocast("cpu", torch.bfloat16, enabled="autocast(" in code):
                 loss = loss_of(model(**inputs) if isinstance(inputs, dict) else model(inputs))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+        for call in timeline.collectives(rank=dist.get_rank()) if timeline else ():
+            sizes[call.name] += call.bytes * (len(call.group) > 1)
         losses.append(loss.item())
-    return losses
+        gc.collect()
+        torch.empty(_MARK, dtype=torch.uint8)
+    dist.barrier()  # Gloo's threads let go of what they last worked on.
+    return +sizes, losses
 
 
-def _peaks(make, codes):
+def _peak(changes):
+    """What a step adds, and what outlasts it, which is freed at the end.
+
+    The profiler misses a block that one of Gloo's threads happens to free. That only ever adds to a
+    step, so the least of three is taken.
+    """
+    ends = [at for at, change in enumerate(changes) if change == -_MARK]
+    added = min(max(accumulate(changes[start + 1 : end - 1])) for start, end in pairwise(ends))
+    return added - sum(changes[ends[-1] + 1 :])
+
+
+def _on_a_rank(jobs):
     os.environ["KINETO_LOG_LEVEL"] = "6"
-    make()  # Whatever is imported or cached once is not the step's.
-    gc.collect(), gc.freeze()
-    results = []
-    for number, code in enumerate(codes):
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            torch.autograd._enable_record_function(False)  # Only the allocator's events are wanted.
-            losses = _train(make, code, str(number))
-            gc.collect()
-        events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-        changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
-        totals = list(accumulate(changes))
-        results.append((max(totals[changes.index(_MARK) + 1 :]), losses))
+    warnings.simplefilter("ignore")
+    results = {}
+    for name, (make, codes) in jobs.items():
+        make()  # Whatever is imported or cached once is not the step's.
+        for code in codes:
+            gc.collect(), gc.freeze()
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:
+                torch.autograd._enable_record_function(False)  # Only the allocator's events.
+                sizes, losses = _train(make, code)
+                gc.collect()
+            events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+            changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+            results.setdefault(name, []).append((_peak(changes), sizes, losses))
     return results
 
 
-def measure(make, layouts, ranks):
-    """Return for each layout the largest rank's peak, each rank's bytes, and rank 0's losses."""
-    with record() as timeline:
-        codes = [layout.code for layout in layouts]
-        found = launch(_peaks, make, codes, world_size=ranks, device="cpu", timeout=600)
-    results = []
-    for number in range(len(layouts)):
-        sizes = [Counter() for _ in range(ranks)]
-        for call in timeline.collectives(during=str(number)):
-            if len(call.group) > 1:
-                sizes[call.rank][call.name] += call.bytes
-        results.append((max(rank[number][0] for rank in found), sizes, found[0][number][1]))
-    return results
+def measure(jobs, ranks):
+    """Take each job's way to make its model, and its plan. Return what each layout really does."""
+    codes = {name: (make, [x.code for x in plan.layouts]) for name, (make, plan) in jobs.items()}
+    found = launch(_on_a_rank, codes, world_size=ranks, device="cpu", explain=False, timeout=1500)
+    return {
+        name: [
+            Real(max(peak for peak, *_ in each), [sizes for _, sizes, _ in each], each[0][2])
+            for each in zip(*(rank[name] for rank in found), strict=True)
+        ]
+        for name in jobs
+    }

@@ -1,0 +1,206 @@
+"""What the planner says of real sizes, and of input that it can't use."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from everyrank import plan
+from everyrank._cli import main
+from everyrank._plan import layouts, models, timing
+from everyrank._plan.request import GB, PlanError, Request, Shape, bytes_in
+from everyrank._plan.results import Collective, Rehearsal
+
+LLAMA_8B = runpy.run_path(Path(__file__).parents[2] / "benchmarks/_llamas.py")["LLAMAS"]["8B"]
+SHALLOW = LLAMA_8B | {"num_hidden_layers": 2}
+
+
+def request(model, **changes):
+    usual = {"devices": 8, "memory": 80 * GB, "length": None, "batch": None, "per_machine": 8}
+    usual |= {"precision": "mixed", "optimizer": "adamw", "lora": None, "tflops": 400}
+    return Request(str(model), **usual | {"links": (200, 50)} | changes)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(values, encoding="utf-8"):
+        (path := tmp_path / "config.json").write_bytes(json.dumps(values).encode(encoding))
+        return path
+
+    return write
+
+
+def test_json_has_the_sizes_that_arithmetic_gives(config, capsys):
+    flags = ["--devices=8", "--memory=80GiB", "--length=8192", "--json"]
+    assert main(["plan", str(config(SHALLOW)), *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    block = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336 + 2 * 4096
+    count, logits = 2 * 128256 * 4096 + 4096 + 2 * block, 8192 * 128256
+    assert found["parameters"] == count and found["usable_bytes"] == int(0.85 * 80 * 2**30)
+    by_name = {(x["name"], x["checkpointing"]): x for x in found["layouts"]}
+    assert len(by_name) == 8 and all(x["fits"] for x in found["layouts"])
+    memory = by_name["FSDP", True]["memory"]
+    assert sum(memory.values()) == by_name["FSDP", True]["peak_bytes"]
+    assert (memory["optimizer"], memory["logits"]) == (8 * count // 8, 3 * 4 * logits)
+    assert by_name["DDP", False]["sent_bytes"] == pytest.approx(2 * 7 / 8 * 4 * count, rel=1e-6)
+    # A mask and repeated key heads, which real tensors don't get, would add a seventh to this.
+    saved = by_name["FSDP", False]["memory"]["activations"] - memory["activations"]
+    per_token = 2 * (4 * 14336 + 2 * 1024 + 11 * 4096)
+    assert saved == pytest.approx(2 * 8192 * (per_token - 2 * 4096), rel=0.05)
+    assert "Largest item: the " in found["text"] and len(found["text"].splitlines()) <= 45
+
+
+def stack(batch=64, length=256):
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(8)))
+    return blocks, torch.randn(batch, length, 2048), lambda output: output.sum()
+
+
+def test_if_nothing_fits_each_thing_that_would_does():
+    asked = {"devices": 2, "memory": 0.6}
+    found = plan(stack, **asked)
+    assert not any(layout.fits for layout in found.layouts) and "Recommended" not in str(found)
+    assert not dist.is_initialized()
+    larger, *changes = re.findall(r"^- (.*)", str(found), re.M)
+    size = float(re.fullmatch(r"devices of ([\d,.]+) MB", larger)[1].replace(",", ""))
+    assert plan(stack, devices=2, memory=size / 1000).layouts[0].fits
+    assert any("--devices" in change for change in changes) and len(changes) == 2
+    for change in changes:
+        flags = {name: int(value) for name, value in re.findall(r"--(\w+) (\d+)", change)}
+        assert plan(stack, **asked | flags).layouts[0].fits, change
+
+
+def test_one_device_and_a_file_that_imports_its_neighbour(tmp_path, capsys):
+    (tmp_path / "parts.py").write_text("import torch\nmake = lambda: torch.nn.Linear(1000, 1000)")
+    code = "import parts, torch\ndef job():\n print('noise')\n"
+    (tmp_path / "own é.py").write_text(f"{code} return parts.make(), torch.ones(1000), torch.sum")
+    flags = ["--devices=1", "--memory=1", "--precision=float32", "--json"]
+    assert main(["plan", f"{tmp_path}/own é.py:job", *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    (layout,) = found["layouts"]
+    assert (layout["name"], layout["sent_bytes"]) == ("one device", 0)
+    assert layout["peak_bytes"] == pytest.approx(16 * 1_001_000, rel=0.002)
+    assert "no list of blocks" in found["notes"][0]
+
+
+def test_a_model_that_reads_values_is_refused_at_its_line():
+    class Picky(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[x.sum(1) > 0])  # the line
+
+    with pytest.raises(ValueError, match=r"needs a tensor's values.*# the line"):
+        plan(lambda: (Picky(4, 4), torch.ones(8, 4), torch.sum), devices=2, memory=1)
+
+
+def test_what_a_device_does_otherwise_is_said():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Conv1d(2, 2, 1), nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.used(x) if torch.rand([]) > 0.1 else x
+
+    notes = " ".join(plan(lambda: (Odd(), torch.ones(2, 2), torch.sum), devices=1, memory=1).notes)
+    assert "Convolutions take scratch space" in notes and "2 parameters got no gradient" in notes
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "degree", "said"),
+    [
+        ({}, {}, 8, ""),
+        ({"num_key_value_heads": 4}, {}, 4, "over 4: num_key_value_heads is 4"),
+        ({"num_key_value_heads": 1}, {}, 1, "No tensor parallelism: num_key_value_heads is 1"),
+        ({"vocab_size": 50257}, {}, 1, "has 50257 features"),
+        ({"vocab_size": 50257, "tie_word_embeddings": True}, {}, 8, ""),
+        ({}, {"lora": 8}, 1, "can't split LoRA's layers"),
+    ],
+)
+def test_what_does_not_divide_is_said(config, changes, options, degree, said):
+    asked = request(config(SHALLOW | changes), **options)
+    shapes, notes = layouts.shapes(models.build(asked), asked)
+    assert max(shape.tensor for shape in shapes) == degree
+    assert said in " ".join(notes) and bool(notes) == bool(said)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(config, encoding):
+    assert len(models.build(request(config(SHALLOW, encoding))).model.model.layers) == 2
+
+
+def test_no_code_from_a_models_folder_runs(config, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    remote = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    assert models.build(request(config(SHALLOW | remote).parent)).name == "LlamaForCausalLM"
+    with pytest.raises(PlanError, match="no code from a model's repository is run"):
+        models.build(request(config(remote | {"model_type": "own"}).parent))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("missing.json", None, "There is no config"),
+        (".", None, "There is no config"),
+        ("c.json", "{", "Can't read c.json as JSON"),
+        ("c.json", "[]", 'no "model_type"'),
+        ("c.json", '{"model_type": "vit"}', "no language model"),
+        ("c.json", '{"model_type": "llama", "hidden_size": "wide"}', "no valid config of a llama"),
+        ("c.json", '{"model_type": "llama", "num_hidden_layers": 1000000000}', "past the limit"),
+        ("own.py", "", "Name the function too"),
+        ("gone.py:f", None, "There is no file gone.py"),
+        ("own.py:f", "def g(): ...", "no function 'f'. It defines: g"),
+        ("own.py:h", "def h(): return 1", r"must return \(model, inputs, loss\)"),
+        ("not a name", None, "no file or folder here"),
+    ],
+)
+def test_a_bad_model_gets_its_cause(tmp_path, monkeypatch, name, content, said):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    monkeypatch.setattr("sys.argv", [])
+    if content is not None:
+        Path(name.partition(":")[0]).write_text(content)
+    with pytest.raises(PlanError, match=said):
+        models.build(request(name))
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [
+        ("--memory=lots", "80, 80GB or 80GiB"),
+        ("--memory=80000000000", "up to 10,000 GB"),
+        ("--memory=0", "memory must be"),
+        ("--devices=0", "devices must be a whole number from 1"),
+        ("--devices=12", "don't fill machines of 8"),
+        ("--length=99999999999", "length must be"),
+        ("--lora=-1", "lora must be"),
+        ("--tflops=nan", "tflops must be"),
+    ],
+)
+def test_a_bad_flag_gets_its_cause(capsys, flag, said):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "x", "--devices=8", "--memory=80", flag])
+    assert said in capsys.readouterr().err
+
+
+def test_memory_as_people_write_it():
+    assert {bytes_in(text) for text in (80, 80.0, "80", "80GB", " 80 gb", "80G")} == {80 * GB}
+    assert bytes_in("80GiB") == 80 * 2**30
+
+
+def test_time_is_the_longer_of_arithmetic_and_traffic_plus_what_cannot_overlap():
+    def seconds(shape, name, group):
+        calls = {Collective(name, 100 * GB, tuple(group)): 1}
+        found = Rehearsal(shape, "", {}, calls, 40 * 10**12, 0, [])
+        return timing.step_seconds(found, request("", devices=16))
+
+    hop, within = timing.HOP_SECONDS, 100 * 7 / 8 / 200
+    assert seconds(Shape(2, 8), "all_gather", range(8)) == pytest.approx(within + 7 * hop)
+    assert seconds(Shape(2, 8), "all_reduce", (0, 8)) == pytest.approx(100 / 50 + 2 * hop)
+    exposed = 0.1 + 2 * (within + 7 * hop)
+    assert seconds(Shape(1, 2, 8), "all_reduce", range(8)) == pytest.approx(exposed)
