@@ -36,6 +36,7 @@ ON_PURPOSE = {
         "rehearse(": "a rehearsal has fake tensors, and is checked against the CPU's profiler"
     },
     "slow_jobs": {ASKED: "where the backend only queues, samples can't show exposed communication"},
+    "out_of_memory": {ASKED: "it measures memory with the CPU's profiler"},
 }
 # Only when ranks share devices: these cells set up a group by hand, and need a device for each.
 BY_HAND = {"ddp_basics": "inspect.getsource(hello)", "devices": "launch_without_group("}

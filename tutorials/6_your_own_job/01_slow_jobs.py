@@ -336,6 +336,8 @@ figures.show(
 # every rank's collectives on one time axis. :doc:`/timeline` has the summary's method and its
 # limits.
 #
+# Next, :lesson:`out_of_memory` looks inside a step again, this time for the bytes.
+#
 # Exercise
 # --------
 # Ranks needn't have equal batches. Each knows the operations of its own step, and the seconds that
