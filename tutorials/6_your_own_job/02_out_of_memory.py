@@ -177,7 +177,8 @@ figures.show(
 # The peak is a spike, and it is gone by the end of the step, which is where people print their
 # memory. It has *three* tensors as large as the logits: the log-probabilities that the loss saves,
 # their gradient, and the gradient of the logits. It has none of the weights' gradients, which
-# ``zero_grad`` has released and the backward pass has yet to make. So the peak is not the sum:
+# ``zero_grad`` has released and the backward pass has yet to make. So it counts the logits three
+# times, and only :math:`3W` of the :math:`4W`.
 
 estimate = 3 * W + ACTIVATIONS + 3 * LOGITS
 assert_close(plain.peak / estimate, 1.0, rtol=0.05, atol=0)
