@@ -57,7 +57,7 @@ notebooks_of = $(foreach name,$(1),notebooks/*/[0-9][0-9]_$(name).ipynb)
 ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \
   $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.fallbacks
 
-.PHONY: help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks docs serve bench
+.PHONY: needs-for-ci help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks docs serve bench
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -124,6 +124,9 @@ bench: $(HAVE)/bench ## Run the benchmarks (BENCH=name for one)
 	@for name in $(or $(BENCH),$(BENCHMARKS)); do \
 	  echo "== $$name"; $(BIN)/python "benchmarks/$$name.py" || exit; \
 	done
+
+# Two pips must not write to .venv at once.
+needs-for-ci: $(addprefix $(HAVE)/,docs test-cluster test-package test-site)
 
 $(HAVE)/pins.txt:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || test -x $(BIN)/pip || { \

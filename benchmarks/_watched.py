@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 import time
 
 import psutil
@@ -58,9 +59,32 @@ def cost(sharded: bool) -> object:
     return times[True], times[False]
 
 
+def processor_time() -> object:
+    """Return what watching adds to a call on the calling thread, and its own threads' share."""
+    sampler._OFTEN = sampler._SELDOM
+    settings, x, seconds = os.environ["EVERYRANK_WATCH"], torch.ones(1), [0.0, 0.0]
+    for turn in range(8):
+        join(turn, settings if (watched := turn % 4 in (0, 3)) else "")
+        time.sleep(1)
+        began = time.thread_time()
+        for _ in range(1000):
+            dist.all_reduce(x)
+        seconds[watched] += (time.thread_time() - began) / 4000
+        dist.destroy_process_group()
+    join(8, settings)
+    threads = [thread.ident or 0 for thread in threading.enumerate() if thread.name == "everyrank"]
+    readings = []
+    for _ in range(6):
+        used = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
+        readings.append((used, time.perf_counter()))
+        step_seconds(False, 6)
+    (used, began), (total, now) = readings[1], readings[-1]
+    return seconds[1] - seconds[0], (total - used) / (now - began)
+
+
 def memory() -> object:
     dist.init_process_group("gloo")
-    sizes, x, rank = [], torch.ones(1), dist.get_rank()
+    sizes, x, rank = list[int](), torch.ones(1), dist.get_rank()
     for _ in range(4):
         for tag in range(len(sizes) * 10_000, (len(sizes) + 1) * 10_000):
             dist.all_reduce(x)
@@ -82,6 +106,7 @@ def hang(kind: str) -> object:
 if __name__ == "__main__":
     name = sys.argv[1]
     runs = {"DDP": lambda: cost(False), "FSDP2": lambda: cost(True), "memory": memory}
+    runs["processor"] = processor_time
     result = runs[name]() if name in runs else hang(name)
     if os.environ["RANK"] == "0":
         print(json.dumps(result))

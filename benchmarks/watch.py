@@ -37,6 +37,8 @@ def main() -> None:
             f"{name:6} {1000 * statistics.median(off):4.0f} ms a step, {median:+5.1f}% "
             f"(quartiles {low:+.1f} and {high:+.1f}, n={len(costs)})"
         )
+    each, share = json.loads(watch("processor"))
+    print(f"Processor time: {1e6 * each:.0f} us a collective, and {share:.2%} in its own threads")
     with tempfile.TemporaryDirectory() as out:
         sizes = ", ".join(f"{n / 1e6:.0f}" for n in json.loads(watch("memory", "--out", out)))
         print(f"MB of a rank after each 20,000 operations, with --out and ever new tags: {sizes}")

@@ -6,6 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from everyrank._errors import RankError
 from everyrank._plan.request import OPTIMIZERS, PRECISIONS, PlanError, Request, bytes_in
@@ -46,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     options = vars(parser.parse_args(argv))
     as_json = options.pop("json")
     try:  # Before PyTorch is imported, which takes seconds.
-        Request(**options | {"memory": bytes_in(options["memory"])})
+        Request(**dict[str, Any](options, memory=bytes_in(options["memory"])))
     except PlanError as error:
         parser.error(str(error))
     from everyrank import plan

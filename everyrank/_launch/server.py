@@ -39,6 +39,7 @@ def python_command(module: str, *args: object) -> list[str]:
 
 def preload() -> None:
     """Import what every rank of every launch would otherwise import by itself."""
+    gc.disable()  # Imports make many objects and little garbage.
     for module in ("everyrank._launch.rank", *LAZY_IMPORTS):
         with contextlib.suppress(ImportError):  # A rank that needs it will report this itself.
             importlib.import_module(module)
@@ -46,6 +47,7 @@ def preload() -> None:
         importlib.import_module("everyrank._watch.hooks").install()
     # Keeps the collector from touching, and so copying, the pages that ranks share.
     gc.freeze()
+    gc.enable()
 
 
 class Forked:

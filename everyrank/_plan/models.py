@@ -92,7 +92,7 @@ def _function(source: str) -> Callable[..., Any]:
     if not callable(function := names.get(name)):
         own = [k for k, v in names.items() if getattr(v, "__module__", "") == names["__name__"]]
         raise PlanError(f"{file} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _from_function(function: Callable[..., Any], request: Request) -> Subject:

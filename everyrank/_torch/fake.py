@@ -136,6 +136,7 @@ class _Watching(TorchDispatchMode):
         super().__init__()
         self.mode, self.observer = mode, observer
         self.known: dict[Any, Any] = {}
+        self.adopted: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE and type(args[0]) is FakeTensor:
@@ -144,9 +145,10 @@ class _Watching(TorchDispatchMode):
             return NotImplemented  # We will be shown the plain operators that this turns into.
         kwargs, inputs = kwargs or {}, list[Tensor]()
         key = op, _described((args, *kwargs.items()), inputs)
-        if any(type(t) is not FakeTensor and t.is_meta for t in inputs) or "device" in kwargs:
-            args, kwargs = tree_map_only((Tensor, torch.device), _off_meta, (args, kwargs))
         name, kind = _about(op)
+        if any(type(t) is not FakeTensor and t.is_meta for t in inputs) or "device" in kwargs:
+            convert = functools.partial(self._off_meta, is_read=not name.endswith("_like"))
+            args, kwargs = tree_map_only((Tensor, torch.device), convert, (args, kwargs))
         if kind == "collective":
             result = op(*args, **kwargs)
             self._note_collective(op, name, args, inputs, result)
@@ -163,6 +165,20 @@ class _Watching(TorchDispatchMode):
             _described(result, outputs)
             self.observer.made(name, inputs, outputs, _flops(op, args, kwargs, result))
         return result
+
+    def _off_meta(self, value: Any, is_read: bool) -> Any:
+        """What the program keeps outside its model, such as targets, counts from its first use."""
+        if isinstance(value, torch.device):
+            return _CPU if value.type == "meta" else value
+        if type(value) is FakeTensor or not value.is_meta:
+            return value
+        if id(value) not in self.adopted:
+            twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
+            if not is_read:
+                return twin
+            self.adopted[id(value)] = value, twin
+            self.observer.made("empty_strided", [], [twin], 0)
+        return self.adopted[id(value)][1]
 
     def _with_values(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten.rand.default and not args[0]:  # A draw to skip a layer. None is skipped.
@@ -208,11 +224,8 @@ class _Watching(TorchDispatchMode):
             )
         else:
             group, inputs = args[-1], [*inputs, result]
-            group = (
-                dist.distributed_c10d._resolve_process_group(group)
-                if isinstance(group, str)
-                else group
-            )
+            if not isinstance(group, dist.ProcessGroup):
+                group = dist.distributed_c10d._resolve_process_group(group)
         size = max(t.numel() * t.element_size() for t in inputs)
         self.observer.sent(_COLLECTIVES[name], size, _ranks_of(group))
 
@@ -254,14 +267,6 @@ def _form(tensor: Any, args: Any, kind: str) -> Any:
     if (kind == "view") != any(identity(t.untyped_storage()) == storage for t in given):
         return None
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-
-
-def _off_meta(value: Any) -> Any:
-    if isinstance(value, torch.device):
-        return _CPU if value.type == "meta" else value
-    if type(value) is FakeTensor or not value.is_meta:
-        return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
 
 
 def _grouped(left: Tensor, right: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:

@@ -48,7 +48,8 @@ big = partial(transformer, 4096, DEPTH, 32, 32_000, batch=ROWS, length=LENGTH)
 # A rehearsal
 # -----------
 # Memory and traffic depend on shapes, not on values. So we can do without the values, and without
-# the other ranks. Call such a run a *rehearsal*. PyTorch has the parts, though it keeps them private:
+# the other ranks. Call such a run a *rehearsal*. PyTorch has the parts, though it keeps them
+# private:
 #
 # - A *fake process group* has any size you like. Its collectives return at once and send nothing.
 # - A *fake tensor* has a shape, a dtype and a device, but no data. It is a meta tensor that claims
@@ -125,7 +126,9 @@ for n, layout in rehearsed.items():
         assert sizes == layout.collective_bytes and len(calls) == 3 * 4 + 2
         assert abs(layout.peak_bytes - peak) < 0.1 * peak, (layout.peak_bytes, peak)
     print(f"{n} ranks: the same {sizes.total():,} bytes, in {len(calls)} collectives")
-    print(f"    a rehearsed peak of {layout.peak_bytes / 1e6:.1f} MB, within 10% of each real rank's")
+    print(
+        f"    a rehearsed peak of {layout.peak_bytes / 1e6:.1f} MB, within 10% of each real rank's"
+    )
 
 # %%
 # The collectives agree to the byte: three for each block, and two for the root. Memory gets a
@@ -311,8 +314,8 @@ assert all(seconds(n, slow) > 2 * ideal[n] for n in SIZES)
 # - With many ranks, activations decide what fits, and tokens per rank whether traffic is hidden.
 # - Bytes are counted, but times are estimated. Keep the assumptions beside the result.
 #
-# :doc:`/parallelism` has worked cases, and :doc:`/finetune` applies FSDP to a pretrained model. Next,
-# :lesson:`slow_jobs` measures a job that does run.
+# :doc:`/parallelism` has worked cases, and :doc:`/finetune` applies FSDP to a pretrained model.
+# Next, :lesson:`slow_jobs` measures a job that does run.
 #
 # Exercise
 # --------
