@@ -10,3 +10,4 @@ LLAMAS = {
         "405B": (16_384, 126, 128, 53_248),
     }.items()
 }
+LLAMAS["7.5B"] = LLAMAS["8B"] | {"vocab_size": 63_488}  # No such model: only its size matters.

@@ -20,6 +20,7 @@ CASES = [
     ("8B", "--devices 2 --memory 24 --length 2048 --lora 16"),
     ("70B", "--devices 64 --memory 80 --length 8192"),
     ("405B", "--devices 1024 --memory 80 --length 8192"),
+    ("7.5B", "--devices 64 --memory 80 --length 1024"),  # The size in the ZeRO paper's figure 1.
     # As in torchtitan's published runs.
     ("8B", "--devices 8 --memory 95GiB --length 8192 --batch 2"),
     ("8B", "--devices 128 --memory 95GiB --length 8192 --batch 2"),
@@ -41,7 +42,7 @@ def main() -> None:
     for name, flags in CASES:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(LLAMAS[name]))
-            print(f"\n== Llama 3.1 {name} {flags}", flush=True)
+            print(f"\n== Llama {name} {flags}", flush=True)
             command = [sys.executable, "-m", "everyrank", "plan", folder, *flags.split()]
             began, process, peak = time.perf_counter(), psutil.Popen(command), 0
             while process.poll() is None:

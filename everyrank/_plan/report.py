@@ -10,7 +10,7 @@ from everyrank._plan.results import ALLOWANCE, KINDS, Layout, Plan, Rehearsal, S
 
 _WIDTH = 100
 _HEADINGS = ("peak", "weights", "grads", "optim", "activ", "logits", "buffers", "sent")
-# An estimate can't tell apart what is closer than this. The layout that sends less is then better.
+# An estimate can't tell apart what is closer than this. Room to spare then counts, and traffic.
 _AS_FAST = 1.03
 
 
@@ -23,6 +23,7 @@ def best_first(found: list[Rehearsal], request: Request) -> list[Rehearsal]:
     fitting.sort(
         key=lambda each: (
             math.floor(math.log(pace(each) / fastest, _AS_FAST)),
+            each.peak > 0.9 * advice.usable(request),
             each.shape.checkpointing,
             timing.sent_bytes(each),
         )

@@ -13,7 +13,7 @@ from torch import nn
 
 from everyrank import plan
 from everyrank._cli import main
-from everyrank._plan import layouts, models, timing
+from everyrank._plan import layouts, models, report, timing
 from everyrank._plan.request import GB, PlanError, Request, Shape, bytes_in
 from everyrank._plan.results import Collective, Rehearsal
 
@@ -186,6 +186,21 @@ def test_a_bad_flag_gets_its_cause(capsys, flag, said):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", "x", "--devices=8", "--memory=80", flag])
     assert said in capsys.readouterr().err
+
+
+def test_the_fastest_that_fits_comes_first_and_among_equals_the_roomier():
+    def found(shape, gigabytes, flops):
+        return Rehearsal(shape, "", {"weights": gigabytes * GB}, {}, flops * 10**12, 0, [])
+
+    expected = [
+        found(Shape(1, 8), 40, 100),
+        found(Shape(8, zero=True), 67, 100),
+        found(Shape(1, 8, checkpointing=True), 20, 130),
+        found(Shape(1, 1, 8), 10, 20),  # Its eight ranks share one batch.
+        found(Shape(8, checkpointing=True), 69, 130),
+        found(Shape(8), 90, 10),
+    ]
+    assert report.best_first(expected[::-1], request("")) == expected
 
 
 def test_memory_as_people_write_it():
