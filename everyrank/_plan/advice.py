@@ -43,7 +43,7 @@ def what_would_fit(found: list[Rehearsal], request: Request, rehearse: Rehearse)
     """``request`` has the batch and the length that were used, where they can be changed."""
     least = min(found, key=lambda each: each.peak)
     need = least.peak / (1 - ALLOWANCE)
-    options = [f"devices of {amount(need + 0.05 * unit_for(need)[0])}"]
+    options = [f"devices of {amount(1.01 * need)}"]
     flat = [each for each in found if each.shape.tensor == 1 and not each.shape.zero]
     flat = [each for each in flat if each.shape.replicas == 1]
     sharded = min(flat or [least], key=lambda each: each.peak)
@@ -116,10 +116,7 @@ def label(shape: Shape) -> str:
     return shape.name + " with checkpointing" * shape.checkpointing
 
 
-def unit_for(size: float) -> tuple[int, str]:
-    return (GB, "GB") if size >= 2 * GB else (GB // 1000, "MB")
-
-
 def amount(size: float) -> str:
-    unit, name = unit_for(size)
-    return f"{size / unit:,.1f} {name}"
+    if size < GB / 2:
+        return f"{size / 1e6:.1f} MB"
+    return f"{size / GB:,.{1 if size >= 10 * GB else 2}f} GB"

@@ -5,7 +5,7 @@ import textwrap
 from collections import Counter
 
 from everyrank._plan import advice, timing
-from everyrank._plan.request import Request
+from everyrank._plan.request import GB, Request
 from everyrank._plan.results import ALLOWANCE, KINDS, Layout, Plan, Rehearsal, Survey
 
 _WIDTH = 100
@@ -79,7 +79,8 @@ def _headline(survey: Survey, request: Request, trained: int) -> str:
 
 
 def _table(layouts: list[Layout], tokens: int | None) -> str:
-    unit, name = advice.unit_for(max(layout.peak_bytes for layout in layouts))
+    is_large = max(layout.peak_bytes for layout in layouts) >= 2 * GB
+    unit, name = (GB, "GB") if is_large else (GB // 1000, "MB")
     rows = [
         [
             f"{name} a rank",

@@ -67,8 +67,7 @@ def test_if_nothing_fits_each_thing_that_would_does():
     assert not any(layout.fits for layout in found.layouts) and "Recommended" not in str(found)
     assert not dist.is_initialized()
     larger, *changes = re.findall(r"^- (.*)", str(found), re.M)
-    size = float(re.fullmatch(r"devices of ([\d,.]+) MB", larger)[1].replace(",", ""))
-    assert plan(stack, devices=2, memory=size / 1000).layouts[0].fits
+    assert plan(stack, devices=2, memory=larger.removeprefix("devices of ")).layouts[0].fits
     assert any("--devices" in change for change in changes) and len(changes) == 2
     for change in changes:
         flags = {name: int(value) for name, value in re.findall(r"--(\w+) (\d+)", change)}
