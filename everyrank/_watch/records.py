@@ -160,6 +160,11 @@ class State:
     answers: int | None = None
     """The number of that request."""
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether it left at Ctrl-C. Ranks that then wait for it have done nothing wrong."""
+        return self.raised.startswith("KeyboardInterrupt")
+
     @functools.cached_property
     def counts(self) -> dict[Series, int]:
         return dict(self.begun)

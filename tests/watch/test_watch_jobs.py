@@ -132,3 +132,8 @@ def test_the_summary_names_the_straggler_and_its_line(jobs, capsys):
     assert job.text.count("Verdict: a straggler, rank 1") == 1
     assert "augment time.sleep(0.08 * rank) # here" in job.text
     assert explained(job, capsys)["culprits"] == []
+
+
+def test_ctrl_c_gives_the_summary_and_blames_nobody(jobs):
+    text = jobs["interrupted"].text
+    assert text.count("Verdict: a straggler, rank 1") == 1 and "failed first" not in text, text

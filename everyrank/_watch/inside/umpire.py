@@ -136,8 +136,7 @@ class Umpire:
 
     def report(self, occasion: Occasion, aloud: bool = True) -> Finding:
         """Describe the last answers, and keep them if that was asked for."""
-        wanted = occasion == "end" or self.settings.out
-        extras = self.link.gather("extras", self.states, Extras) if wanted else {}
+        extras = self.link.gather("extras", self.states, Extras)
         paces = {rank: each.pace for rank, each in extras.items() if each.pace}
         hosts = self._hosts()
         finding = describe(occasion, self.states, self.size, paces, hosts, self.strict)

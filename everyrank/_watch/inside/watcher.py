@@ -134,7 +134,7 @@ class Watcher:
     def _part(self, state: State, holds_store: bool) -> None:
         umpire, link, size = self.umpire, self.link, self.ledger.world_size
         self.desk.leave(state)
-        failed = state.raised and not state.raised.startswith("KeyboardInterrupt")
+        failed = state.raised and not state.interrupted
         if state.ending == "connection":
             umpire.post_mortem()
         elif failed and link.count("raised") == 1 and self.settings.out:

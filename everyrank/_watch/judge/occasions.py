@@ -24,7 +24,7 @@ def describe(
     hosts: Mapping[int, str],
     strict: bool = False,
 ) -> Finding:
-    if occasion == "end":
+    if occasion == "end" or any(state.interrupted for state in states.values()):
         return Finding(summarize(paces, world_size))
     silent = [rank for rank in range(world_size) if rank not in states]
     where = [f"    rank {rank}: {hosts[rank]}" for rank in silent if rank in hosts]

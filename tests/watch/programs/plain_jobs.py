@@ -268,3 +268,14 @@ def straggler(rank):
     join()
     train(40, augment)
     dist.destroy_process_group()
+
+
+@job()
+def interrupted(rank):
+    def press_ctrl_c(step):
+        time.sleep(0.08 * rank)
+        if (step, rank) == (30, 1):
+            raise KeyboardInterrupt
+
+    join()
+    train(40, press_ctrl_c)
