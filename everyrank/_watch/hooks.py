@@ -98,6 +98,7 @@ def give_up(book: Ledger, error: BaseException) -> None:
     book.unreliable = True
     if ledger is book:
         ledger = None
+    book.released.set()  # Nobody is left to judge a call that was held back.
 
 
 def say(text: str) -> None:

@@ -110,7 +110,7 @@ class Ledger:
             self.waiting[thread] = [op]
         self.released.wait()
         self.waiting.pop(thread, None)
-        raise self.verdict or AssertionError
+        raise self.verdict or RuntimeError("the explainer has stopped")
 
     def release(self, verdict: Exception) -> None:
         """Raise ``verdict`` in every call that is held back, and in all later ones."""
