@@ -73,7 +73,7 @@ def test_the_landing_page_fits_one_screen(new_tab):
     tab = new_tab(1280, 720)
     tab.goto("index.html")
     cards = tab.locator("article .sd-card")
-    assert cards.count() == 3
+    assert cards.count() == 4
     for part in [*cards.all(), tab.locator(".sphx-glr-script-out")]:
         box = part.bounding_box()
         assert box["y"] + box["height"] <= 720
