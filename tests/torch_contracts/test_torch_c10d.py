@@ -51,8 +51,11 @@ def test_every_call_and_wait_is_intercepted_until_that_is_undone():
             seen.append((ranks, members_only))
             return proceed()
 
+        def on_split(parent, caller, proceed):  # A real split is tested on the simulator.
+            seen.append(("split", parent.size()))
+
         waits = note("work"), note("tensor"), note("future")
-        with c10d.intercept(on_call, on_new_group, note("split"), *waits, seen.append):
+        with c10d.intercept(on_call, on_new_group, on_split, *waits, seen.append):
             dist.group.WORLD.split_group([0, 1], group_name="part")
             dist.reduce(x, 1, dist.ReduceOp.MAX, async_op=True).get_future().wait()
             dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
@@ -67,7 +70,7 @@ def test_every_call_and_wait_is_intercepted_until_that_is_undone():
     with warnings.catch_warnings(action="error"):
         seen, sender = launch(program, device="cpu", explain=False, timeout=60)[0]
     assert sender == 1 and seen == [
-        "split",
+        ("split", 2),
         ("reduce", "MAX", 1, None, None, []),
         "future",
         ("all_to_all", None, None, None, None, [(1, 1), (2, 1)]),
