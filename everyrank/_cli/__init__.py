@@ -19,6 +19,7 @@ _COMMANDS = {
     "doctor": "check this machine or a cluster, and explain what is wrong",
     "plan": "say whether a model fits your devices, and in which layout",
     "watch": "run your own script, and explain why it hangs or is slow",
+    "compare": "check that your script trains on several ranks as it does on one",
     "explain": "explain a job afterwards, from watch's records or Flight Recorder dumps",
 }
 

@@ -8,10 +8,8 @@ from everyrank._doctor.machine import why_unwritable
 from everyrank._doctor.report import Report
 from everyrank._launch.client import uses_fork
 
-OWN = tuple(
-    f"EVERYRANK_{name}"
-    for name in ("CACHE", "CIFAR10", "DEVICE", "FIGURES", "SHARE_DEVICES", "START_METHOD", "WATCH")
-)
+_NAMES = "CACHE CIFAR10 COMPARE DEVICE FIGURES SHARE_DEVICES START_METHOD WATCH"
+OWN = tuple(f"EVERYRANK_{name}" for name in _NAMES.split())
 
 
 def check_own(report: Report) -> None:

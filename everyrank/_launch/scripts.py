@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -19,8 +19,17 @@ from everyrank._launch.processes import loopback_interface
 _GRACE_SECONDS = 6.0
 
 
-def run_ranks(command: Sequence[str], environ: Mapping[str, str], size: int, **popen: Any) -> int:
-    """Return the exit status of the first rank to fail, as a shell would give it."""
+def run_ranks(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    size: int,
+    until: Callable[[], bool] = bool,
+    start: Callable[..., Any] = subprocess.Popen,
+) -> int:
+    """Return the exit status of the first rank to fail, as a shell would give it.
+
+    The ranks are ended as soon as ``until`` holds.
+    """
     listener = socket.create_server(("127.0.0.1", 0), backlog=2 * size + 128)
     port = listener.getsockname()[1]
     shared = _defaults(size) | dict(environ) | _as_torchrun(size, port)
@@ -38,14 +47,14 @@ def run_ranks(command: Sequence[str], environ: Mapping[str, str], size: int, **p
     try:
         for rank in map(str, range(size)):
             own = {"RANK": rank, "LOCAL_RANK": rank, "ROLE_RANK": rank}
-            ranks.append(subprocess.Popen(command, env=shared | own, **popen))
+            ranks.append(start(command, env=shared | own))
         import torch.distributed as dist  # Only now, while the ranks import it too.
 
         store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )  # fmt: skip
-        status = _wait(ranks)
+        status = _wait(ranks, until)
         del store
         return status
     finally:
@@ -79,14 +88,14 @@ def _as_torchrun(size: int, port: int) -> dict[str, str]:
     }
 
 
-def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
-    status, until = 0, float("inf")
-    while time.monotonic() < until:
+def _wait(ranks: list[subprocess.Popen[bytes]], until: Callable[[], bool]) -> int:
+    status, deadline = 0, float("inf")
+    while time.monotonic() < deadline and not until():
         codes = [process.poll() for process in ranks]
         failed = [(code, rank) for rank, code in enumerate(codes) if code]
         if failed and not status:
             code, rank = min(failed)  # A signal comes before what follows from it.
-            status, until = code if code > 0 else 128 - code, time.monotonic() + _GRACE_SECONDS
+            status, deadline = code if code > 0 else 128 - code, time.monotonic() + _GRACE_SECONDS
             if code < 0 and -code not in (signal.SIGINT, signal.SIGTERM):
                 what = describe_exit(rank, code, "").what
                 print(f"everyrank: Rank {rank} {what}", file=sys.stderr, flush=True)

@@ -38,7 +38,7 @@ class Channel(ABC):
     def read(self, key: str, kind: type[T]) -> T | None:
         text = self._get(key)
         record = json.loads(text) if text else None
-        return None if record is None else msgspec.convert(record, kind)
+        return None if record is None else msgspec.convert(record, kind, str_keys=True)
 
     def gather(self, name: str, ranks: Iterable[int], kind: type[T]) -> dict[int, T]:
         """Return the records of those of ``ranks`` that have posted one."""

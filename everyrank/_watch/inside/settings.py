@@ -13,6 +13,8 @@ class Settings:
     out: str | None = None
     keep_running: bool = False
     stall: float = 30.0
+    guest: str | None = None
+    """A module whose ``at_start`` and ``after_torch`` each process calls. It has the last word."""
 
     def added_to(self, environ: Mapping[str, str]) -> dict[str, str]:
         startup = os.path.join(os.path.dirname(__file__), "startup")

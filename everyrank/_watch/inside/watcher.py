@@ -144,7 +144,7 @@ class Watcher:
             self._linger()
         last = link.count("left") == size
         went_well = not any(map(link.has, ("told", "raised", "lost")))
-        if (last or holds_store) and went_well and self.ledger.begun:
+        if (last or holds_store) and went_well and self.ledger.begun and not self.settings.guest:
             umpire.ask(range(size), thorough=True)
             umpire.report("end")
         if holds_store and not last:

@@ -4,9 +4,12 @@ So the script is run by Python itself, and ranks that it starts are watched too.
 before the script imports torch, which reads variables that the script may set first.
 """
 
+import contextlib
+import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -27,6 +30,7 @@ class _AfterTorch:
                 if self in sys.meta_path:
                     sys.meta_path.remove(self)
                     _attach()
+                    _call_guest("after_torch")
 
             spec.loader.exec_module = load_and_attach  # type: ignore[method-assign]
         return spec
@@ -39,6 +43,11 @@ def _attach() -> None:
         attach()
     except Exception as error:
         print(f"everyrank: this process is not watched: {error!r}", file=sys.stderr)
+
+
+def _call_guest(function: str) -> None:
+    if guest := json.loads(os.environ.get("EVERYRANK_WATCH") or "{}").get("guest"):
+        getattr(import_module(guest), function)()
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -56,3 +65,6 @@ def _run_the_one_that_this_hides() -> None:
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _AfterTorch())
     _run_the_one_that_this_hides()
+    # Another Python, which the script may start, need not have everyrank.
+    with contextlib.suppress(ImportError):
+        _call_guest("at_start")

@@ -1,0 +1,261 @@
+"""Follow every module's forward pass and every optimizer's step, through PyTorch's global hooks."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from everyrank._compare.inside import Process, clues
+from everyrank._compare.inside.chance import Chance
+from everyrank._compare.inside.names import Models
+from everyrank._compare.inside.patching import wrap
+from everyrank._compare.inside.shaker import Shaker
+from everyrank._compare.inside.sketches import eps_of, is_split, rows_of, sketch, zero_sketch
+from everyrank._compare.records import ENOUGH, Epoch, Evaluation, Facts, Sketch, Step
+from everyrank._torch import source
+from everyrank._torch.training import local_optimizer
+from everyrank._watch.sites import stack_of
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_CHANGE_NO_RESULT = {"foreach", "fused", "capturable", "differentiable", "initial_lr", "max_lr"}
+
+
+class Recorder:
+    def __init__(self, process: Process) -> None:
+        self.process, self.orders = process, process.orders
+        self.facts, self.step, self.models, self.chance = Facts(), Step(), Models(), Chance(self)
+        self.shaker = Shaker(self.orders.shake) if self.orders.shake else None
+        self.has_begun, self.calls, self.pid = False, 0, os.getpid()
+        self._taken: Counter[int] = Counter()
+        self._thread = threading.local()
+        self._depth = 0
+        self._first_buffers: dict[tuple[int, str], Sketch] = {}
+        self._seen: set[str] = set()
+        self._sampler: Epoch | None = None
+        self._evaluation: Evaluation | None = None
+        self._guards_safetensors = False
+
+    def install(self) -> None:
+        self.chance.install()
+        clues.install(self)
+        wrap(torch, "save", self._save)
+        # Global hooks don't see keyword arguments before a forward pass.
+        wrap(nn.Module, "__call__", self._call)
+        modules.register_module_forward_hook(self._after_layer)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        atexit.register(self._post_facts)
+
+    def begin_epoch(self, epoch: Epoch) -> None:
+        self.facts.epochs.append(epoch)
+        self._sampler = epoch
+
+    def _save(self, save: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        """It writes from C++, where the guard sees nothing. So does safetensors."""
+        return save(obj, self.process.guard.divert(f), *args, **kwargs)
+
+    # Forward passes
+
+    def _call(
+        self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(module, nn.RNNBase) and module.dropout:
+            self.chance.switch_off(module.dropout * module.training)
+            module.dropout = 0.0
+        if getattr(self._thread, "inside", False) or next(module.parameters(), None) is None:
+            return call(module, *args, **kwargs)
+        self._thread.inside = True
+        try:
+            self._before_model(module, args, kwargs)
+            return call(module, *args, **kwargs)
+        finally:
+            self._thread.inside = False
+            self.chance.look("the model" * torch.is_grad_enabled())
+
+    def _before_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.chance.look("the training loop")
+        if not self._guards_safetensors and (library := sys.modules.get("safetensors.torch")):
+            self._guards_safetensors = True
+            wrap(library, "serialize_file", self._save)
+        if not torch.is_grad_enabled():
+            self._evaluate()
+            return
+        self._sampler = None
+        if self._evaluation:
+            self._evaluation.end, self._evaluation = self._printed(), None
+        if not (trained := [p for p in model.parameters() if p.requires_grad]):
+            return
+        if id(model) not in self.models.called:
+            self.models.called[id(model)] = model
+            self.chance.device = trained[0].device
+            self.chance.look("")
+            for module in model.modules():
+                for name, buffer in module.named_buffers(recurse=False):
+                    self._first_buffers.setdefault((id(module), name), sketch(buffer))
+        self.has_begun = True
+        by_name = sorted(kwargs.items(), key=lambda item: "input" not in item[0])
+        inputs = list(_tensors_in([args, [value for _, value in by_name]]))
+        # What carries a gradient is another module's output, and no sample.
+        if inputs and not any(tensor.grad_fn for tensor in inputs):
+            self.step.inputs.append(rows_of(max(inputs, key=Tensor.numel)))
+
+    def _evaluate(self) -> None:
+        if self._evaluation is None or self._sampler:
+            self._evaluation = Evaluation(self.calls, self._sampler)
+            self.facts.evaluations.append(self._evaluation)
+            self._sampler = None
+        self._evaluation.start = self._printed()
+
+    def _printed(self) -> int:
+        return (self.process.channel.folder / f"{self.process.rank}.output").stat().st_size
+
+    def _after_layer(self, module: nn.Module, args: Any, output: Any) -> Any:
+        facts = self.facts
+        own: Any = next(module.parameters(recurse=False), None)
+        if type(module) in _BATCH_NORMS and module.training:
+            facts.batch_norm = type(module).__name__
+        if own is None or not torch.is_grad_enabled():
+            return None
+        if is_split(own):  # FSDP's are whole during the pass.
+            facts.together = max(facts.together, own.device_mesh.size())
+        for tensor in _tensors_in(output):
+            facts.eps = max(facts.eps, eps_of(tensor.dtype))
+        if torch.is_autocast_enabled(kind := own.device.type):
+            facts.eps = max(facts.eps, eps_of(torch.get_autocast_dtype(kind)))
+        return self.shaker.output(output) if self.shaker else None
+
+    # Steps
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._depth += 1  # One optimizer's step may call another's, or its parent class's.
+        files = (frame.f_code.co_filename for frame in stack_of(sys._getframe()))
+        # Asking for a state dict takes a step of zero, to make the optimizer's state.
+        if self._depth > 1 or any(source.role(file, "")[1] == source.STATE_DICT for file in files):
+            return None
+        if self._taken[id(optimizer)] == self.orders.steps:
+            self._finish()
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._record(optimizer)
+            return None
+
+        @functools.wraps(closure)
+        def and_record() -> Any:  # Lightning, like L-BFGS, computes the gradient in here.
+            loss = closure()
+            if not self.step.number:
+                self._record(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": and_record}
+        return (args[0], and_record, *args[2:]), kwargs
+
+    def _record(self, optimizer: Optimizer) -> None:
+        self._check_place()
+        self.chance.look("the training loop")
+        step, facts = self.step, self.facts
+        self._taken[id(optimizer)] += 1
+        step.number, step.optimizer = (
+            max(self._taken.values()),
+            type(local_optimizer(optimizer)).__name__,
+        )
+        step.settings = [_settings(group) for group in optimizer.param_groups]
+        held = [(n, p) for n, group in enumerate(optimizer.param_groups) for p in group["params"]]
+        self.models.include(p for _, p in held)
+        groups, first_name = {id(p): n for n, p in held}, dict[int, str]()
+        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales for itself.
+        for name, parameter in self.models.parameters():
+            if (first := first_name.setdefault(id(parameter), name)) != name:
+                facts.tied[name] = first
+                continue
+            if parameter.requires_grad or name not in self._seen:
+                self._seen.add(name)
+                step.before[name] = sketch(parameter)
+            facts.sharded |= is_split(parameter)
+            if id(parameter) in groups and parameter.requires_grad:
+                facts.eps = max(facts.eps, eps_of(parameter.dtype))
+                facts.device = parameter.device.type
+                step.group_of[name] = groups[id(parameter)]
+                step.gradients[name] = self._gradient(parameter, 1 / float(scale or 1))
+        facts.loose = list(self.models.loose)
+        for name, module, own_name, buffer in self.models.buffers():
+            step.buffers[name] = sketch(buffer)
+            if first_value := self._first_buffers.get((id(module), own_name)):
+                facts.first_buffers[name] = first_value
+
+    def _gradient(self, parameter: Tensor, scale: float) -> Sketch:
+        if parameter.grad is None:
+            return zero_sketch(parameter)
+        if self.shaker:
+            with torch.no_grad():
+                parameter.grad.copy_(self.shaker.shaken(parameter.grad))
+        return sketch(parameter.grad, scale)
+
+    def _check_place(self) -> None:
+        self.facts.grouped = dist.is_initialized()
+        size = dist.get_world_size() if self.facts.grouped else self.orders.size
+        # On Windows, a virtual environment's python starts the real one.
+        parents = [parent.pid for parent in psutil.Process().parents()[: 1 + (os.name == "nt")]]
+        if size != self.orders.size or self.orders.parent not in parents:
+            self.process.stop(
+                "it starts ranks of its own, or sets their number. Have it read RANK and "
+                "WORLD_SIZE, as under torchrun"
+            )
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth or not self.step.number:
+            return
+        step, self.step = self.step, Step()
+        self.chance.look("")
+        step.after = {n: sketch(p) for n, p in self.models.parameters() if n in step.gradients}
+        self.process.channel.post(f"{self.process.rank}.step{self.calls}", step)
+        self.calls += 1
+        if min(self._taken.values(), default=0) == self.orders.steps:
+            self._finish()
+        self._post_facts()
+
+    def _post_facts(self) -> None:
+        if self.calls and os.getpid() == self.pid:  # Not in a worker, or any other child.
+            self.process.channel.post(f"{self.process.rank}.facts", self.facts)
+
+    def _finish(self) -> None:
+        self.facts.ending = ENOUGH
+        self._post_facts()
+        self.process.channel.post(f"{self.process.rank}.{ENOUGH}")
+        self.process.wait_for_the_end()
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.ndim and value.numel() and value.layout == torch.strided and not value.is_nested:
+            yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(each)
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [plain(each) for each in value]
+        return float(value) if isinstance(value, Real | Tensor) else str(value)
+
+    ignored = _CHANGE_NO_RESULT | {"params", "param_names", "name"}
+    return {key: plain(value) for key, value in group.items() if key not in ignored}

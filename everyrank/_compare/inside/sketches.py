@@ -1,0 +1,68 @@
+"""Reduce tensors to a few numbers, so that no run keeps a copy of a model or a batch."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from everyrank._compare.records import FLOAT32, Rows, Sketch
+
+# With 64 sums, an estimated length is off by about 9%.
+_SUMS, _CHUNK = 64, 1 << 18
+
+
+def is_split(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def eps_of(dtype: torch.dtype) -> float:
+    """Even a script in float64 has the odd scalar in float32, so nothing counts as finer."""
+    return max(torch.finfo(dtype).eps, FLOAT32) if dtype.is_floating_point else FLOAT32
+
+
+@functools.cache
+def _signs() -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], 2 * _CHUNK))
+
+
+@torch.no_grad()
+def sketch(tensor: Any, scale: float = 1.0) -> Sketch:
+    """A sharded tensor is gathered, so every rank must come here with it."""
+    whole = tensor.full_tensor() if is_split(tensor) else tensor.detach()
+    whole = whole.to_dense() if whole.is_sparse else whole
+    flat = (torch.view_as_real(whole) if whole.is_complex() else whole).reshape(-1)
+    sums = torch.zeros(_SUMS, dtype=torch.float64, device="cpu")
+    for index, chunk in enumerate(flat.split(_CHUNK)):
+        shift = index * 7919 % _CHUNK  # Equal chunks must not meet equal signs.
+        signed = chunk.cpu().double() * _signs()[shift : shift + len(chunk)]
+        sums += torch.nn.functional.pad(signed, (0, -len(chunk) % _SUMS)).view(-1, _SUMS).sum(0)
+    return Sketch(tuple(tensor.shape), eps_of(tensor.dtype), (sums * scale).numpy().tobytes())
+
+
+def zero_sketch(like: Tensor) -> Sketch:
+    return Sketch(tuple(like.shape), eps_of(like.dtype), np.zeros(_SUMS).tobytes())
+
+
+def rows_of(tensor: Any) -> Rows:
+    """Runs pad a sample to different lengths, but its start, or else its end, stays the same."""
+    local = tensor.to_local() if is_split(tensor) else tensor
+    values = np.nan_to_num(local.detach().cpu().double().numpy(), posinf=0, neginf=0)
+    length = values.shape[1] if values.ndim > 1 else 1
+    cells = values.reshape(len(values), length, -1)
+    places = cells @ np.random.default_rng(1).standard_normal(cells.shape[2])
+    weights = np.random.default_rng(2).standard_normal(length)
+    starts, ends = ((side * weights).cumsum(1) for side in (places, places[:, ::-1]))
+    marks = {int(1.5**n) for n in range(int(math.log(length, 1.5)) + 1)}
+    return Rows(
+        len(values),
+        length,
+        (float(np.abs(values).sum()), float(np.vdot(values, values))),
+        starts[:, -1].tobytes(),
+        {mark: starts[:, mark - 1].tobytes() for mark in marks},
+        {mark: ends[:, mark - 1].tobytes() for mark in marks},
+    )

@@ -1,0 +1,125 @@
+"""`everyrank compare` on one script, with each usual mistake and without it."""
+
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parent / "programs/classifier.py"
+
+# The script's words. A leading number is the ranks, and after "vs" come the reference's own words.
+SAME = {
+    "": "For 10 steps",
+    "sgd accumulate padded clip": "",
+    "bf16 accumulate padded": "In bfloat16",
+    "3 bf16 fsdp sgd": "In bfloat16",
+    "fsdp tied frozen clip accumulate": "",
+    "tp": "",
+    "4 tp fsdp dropout": "Dropout was off",
+    "zero vs plain": "",
+    "by_hand vs plain": "",
+    "master_weights vs plain": "",
+    "compressed sgd": "In float16",
+    "no_seed": "",
+    "dropout": "Dropout was off",
+    "augmented workers vs plain augmented": "",
+    "whole_norm vs plain norm": "",
+    "contrastive flows vs plain contrastive": "",
+    "logged_gather": "",
+    "evaluate": "",
+    "evaluate sampled_test masked": "",
+    "short": "For 4 steps",
+}
+DIFFERENT = {
+    # The eight of silent_bugs.
+    "around": ("At step 1, the gradient of", "never averaged", "silent_bugs"),
+    "no_set_epoch": ("At step 5, the samples", "set_epoch", "silent_bugs"),
+    "no_set_epoch vs plain": ("At step 5, the samples", "set_epoch"),
+    "dropout one_seed": ("the same dropout masks", "classifier.py:", "torch.manual_seed("),
+    "padded mean_of_means": ("At step 1, the gradient of", "mean of means", "batch_size"),
+    "padded mean_of_means bf16": ("At step 1, the gradient of", "mean of means", "In bfloat16"),
+    "contrastive vs plain contrastive": (
+        "At step 1, the gradient of",
+        "dist.all_gather(pieces, x)",
+    ),
+    "contrastive": ("One rank makes the same mistake", "dist.all_gather(pieces, x)"),
+    "norm": ("At step 1, the gradient of", "BatchNorm1d takes its statistics per rank"),
+    "fsdp clip_shards": ("At step 1, the gradient of", "different norms"),
+    "evaluate sampled_test": ("After step 4, the evaluation", "16 samples", "has 15", "test loss"),
+    # And the rest, in causal order.
+    "by_hand seed_by_rank": ("the initial weights of first.weight", "rank 1", "Each rank made"),
+    "fsdp seed_by_rank": ("the initial weights of first.weight", "a rank's is 1"),
+    "tied untied": ("the tie between gate.weight and head.weight", "the reference only"),
+    "no_sampler fixed_batch": ("At step 1, the samples", "Every rank trains on the same data"),
+    "no_sampler fsdp": ("At step 1, the samples", "Every rank trains on the same data"),
+    "no_group": ("never formed a group",),
+    "fixed_batch": ("At step 1, the samples", "48 samples", "24", "grew with the ranks"),
+    "odd": ("At step 5, the samples", "doesn't divide"),
+    "sampler_seeds": ("At step 1, the samples", "different seeds"),
+    "scaled_rate": ("At step 1, the optimizer's settings", "lr is 0.02", "0.01", "scaled by"),
+    "scheduler_on_0": ("At step 3, the optimizer's settings", "on rank 1", "Only some ranks"),
+    "port_frozen": ("The reference trains first.weight, and the port doesn't",),
+    "fsdp early_optimizer vs plain": ("The optimizer was made first",),
+    "dropout evaluate stays_in_eval": ("At step 5, the rate of dropout", "train() again"),
+    "3 too_large": ("At step 1, the gradient of", "3 times too large"),
+    "too_small bf16": ("At step 1, the gradient of", "2 times too small"),
+    "too_large clip": ("the gradient before clipping", "2 times too large"),
+    "no_zero_grad": ("At step 2, the gradient of", "zero_grad()"),
+    "port_sgd": ("At step 1, the update of", "SGD", "Adam"),
+    "master_weights sgd too_large vs plain sgd": ("At step 1, the update of", "copies"),
+    "running_mean": ("At step 1, the buffer seen", "statistics per rank"),
+    "drift": ("At step 3, the replicas of head.bias drift apart", "rank 1"),
+    "epochs_by_ranks": ("agree for 4 steps, but then the reference ends",),
+    # Randomness excuses no fault that it can't cause.
+    "noise around": ("never averaged",),
+    "random_batches fixed_batch": ("grew with the ranks",),
+}
+UNKNOWN = {
+    "noise": ("Random numbers are drawn in the model",),
+    "random_batches": ("At step 1, the samples", "at random"),
+    "clock": ("doesn't repeat itself", "initial weights"),
+    "no_seed fsdp": ("initial weights", "torch.manual_seed(0)"),
+    "cut_by_hand": ("up.bias has the shape (32,)", "(1,)"),
+    "crash": ("agree for 2 steps", "failed with status 3"),
+    "hang": ("agree for 2 steps", "failed with status 1"),
+}
+
+
+def command_line(case):
+    port, _, reference = case.partition(" vs ")
+    words = port.split()
+    ranks = words.pop(0) if port[:1].isdigit() else 2
+    other = ["--reference", f"'{SCRIPT}' {reference}"] if reference else []
+    return ["--nproc", ranks, *other, SCRIPT, *words]
+
+
+@pytest.fixture(scope="module")
+def verdicts(comparisons):
+    cases = {case: command_line(case) for case in SAME | DIFFERENT | UNKNOWN}
+    return comparisons(cases, "torch.distributed.optim")
+
+
+@pytest.mark.parametrize("case", SAME)
+def test_a_sound_port_trains_the_same(verdicts, case):
+    verdict = verdicts[case]
+    assert verdict.status == 0 and verdict.text.startswith("Same."), verdict.text + verdict.log
+    assert SAME[case] in verdict.text
+
+
+@pytest.mark.parametrize("case", DIFFERENT)
+def test_a_mistake_is_found_and_explained(verdicts, case):
+    verdict = verdicts[case]
+    assert verdict.status == 1 and verdict.text.startswith("Different."), verdict.text + verdict.log
+    assert [words for words in DIFFERENT[case] if words not in verdict.text] == [], verdict.text
+
+
+@pytest.mark.parametrize("case", UNKNOWN)
+def test_it_says_why_it_cannot_tell(verdicts, case):
+    verdict = verdicts[case]
+    assert verdict.status == 2 and verdict.text.startswith("Can't tell."), verdict.text
+    assert [words for words in UNKNOWN[case] if words not in verdict.text] == [], verdict.text
+
+
+def test_a_difference_that_rounding_cannot_cause_takes_no_further_run(verdicts):
+    for case in ("fixed_batch", "3 too_large", "scaled_rate"):
+        assert verdicts[case].log.count("everyrank: running") == 2
+    assert verdicts["norm"].log.count("with noise") == 2
