@@ -37,6 +37,8 @@ class Rows(NamedTuple):
     size: int
     length: int
     totals: tuple[float, float]
+    digest: int
+    """Of the call's other tensors too."""
     whole: bytes
     starts: dict[int, bytes]
     ends: dict[int, bytes]
@@ -102,6 +104,7 @@ class Facts:
     device: str = ""
     eps: float = FLOAT32
     grouped: bool = False
+    replicated: bool = False
     sharded: bool = False
     together: int = 1
     """How many ranks share each layer's work, and so each sample."""

@@ -11,8 +11,8 @@ def count(steps: Iterable[Step]) -> int:
     return sum(rows.size for step in steps for rows in step.inputs)
 
 
-def identity(step: Step) -> tuple[bytes, ...]:
-    return tuple(rows.whole for rows in step.inputs)
+def identity(step: Step) -> tuple[int, ...]:
+    return tuple(rows.digest for rows in step.inputs)
 
 
 def distinct(steps: Sequence[Step]) -> list[Step]:

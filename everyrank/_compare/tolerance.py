@@ -17,8 +17,9 @@ Kind = Literal["gradient", "update", "buffer"]
 Vector = NDArray[np.float64]
 
 MARGIN = 4
-# A short tensor's noise may be near zero by chance.
-_FEW = 256
+# A short tensor's noise may be near zero by chance. It is allowed the model's usual noise in each
+# element, and a tiny one also the most that it had at any step.
+_SHORT, _TINY = 256, 16
 
 
 def is_coarse(eps: float) -> bool:
@@ -100,7 +101,10 @@ class Tolerance:
         each = math.hypot(*noise.values()) / math.sqrt(sum(counts.values()) or 1)
         limits = {}
         for name, wanted in tensors(self.reference, index, kind).items():
-            pooled = each * math.sqrt(counts[name]) if counts[name] < _FEW else 0.0
+            pooled = each * math.sqrt(counts[name]) if counts[name] < _SHORT else 0.0
+            if counts[name] < _TINY:
+                steps = range(len(self.reference.steps))
+                pooled = max(pooled, *(self._noise(n, kind)[0].get(name, 0.0) for n in steps))
             limits[name] = max(share * length(wanted), MARGIN * max(noise[name], pooled))
             if kind == "update":  # The weights are rounded too.
                 limits[name] += own[name].eps * length(vector(own[name]))

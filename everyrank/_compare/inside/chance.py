@@ -28,7 +28,7 @@ class Chance:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder, self.process = recorder, recorder.process
         self.device: torch.device | None = None
-        self.state = 0
+        self.state: tuple[int, ...] = ()
         self.shuffles: Counter[int] = Counter()
 
     def install(self) -> None:
@@ -51,8 +51,9 @@ class Chance:
     def look(self, place: str) -> None:
         """Blame ``place`` if random numbers were drawn since the last look."""
         state, self.state = self.state, self._now()
-        if state != self.state and place and self.recorder.has_begun:
-            self.recorder.step.draws[place] = self.state
+        moved = tuple(now for was, now in zip(state, self.state, strict=False) if now != was)
+        if moved and place and self.recorder.has_begun:
+            self.recorder.step.draws[place] = hash(moved)
 
     def look_in_loader(self, place: str) -> None:
         if self.state != self._now():  # Workers would trip over each other's posts.
@@ -72,10 +73,11 @@ class Chance:
             states.append(torch.get_device_module(self.device).get_rng_state(self.device))
         return [state.numpy().tobytes() for state in states]
 
-    def _now(self) -> int:
+    def _now(self) -> tuple[int, ...]:
+        """A number for the state of each global generator."""
         numpy: Any = np.random.get_state()
-        states = (*self._torch_states(), numpy[1].tobytes())
-        return hash((*map(zlib.crc32, states), numpy[2], random.getstate()[1]))
+        others = hash(random.getstate()[1]), zlib.crc32(numpy[1].tobytes(), numpy[2])
+        return *others, *map(zlib.crc32, self._torch_states())
 
     def _unnoticed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.look("the training loop")

@@ -109,11 +109,11 @@ class Recorder:
                 for name, buffer in module.named_buffers(recurse=False):
                     self._first_buffers.setdefault((id(module), name), sketch(buffer))
         self.has_begun = True
-        by_name = sorted(kwargs.items(), key=lambda item: "input" not in item[0])
-        inputs = list(_tensors_in([args, [value for _, value in by_name]]))
+        self.facts.replicated |= isinstance(model, nn.parallel.DistributedDataParallel)
+        inputs = list(_tensors_in([args, kwargs]))
         # What carries a gradient is another module's output, and no sample.
         if inputs and not any(tensor.grad_fn for tensor in inputs):
-            self.step.inputs.append(rows_of(max(inputs, key=Tensor.numel)))
+            self.step.inputs.append(rows_of(*inputs))
 
     def _evaluate(self) -> None:
         if self._evaluation is None or self._sampler:
@@ -243,12 +243,19 @@ class Recorder:
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
+    """The one that most likely holds the samples comes first."""
     if isinstance(value, Tensor):
         if value.ndim and value.numel() and value.layout == torch.strided and not value.is_nested:
             yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for each in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, list | tuple):
+        for each in value:
             yield from _tensors_in(each)
+    elif isinstance(value, Mapping):
+        yield from _tensors_in([value[key] for key in sorted(value, key=_least_like_a_sample)])
+
+
+def _least_like_a_sample(key: object) -> tuple[bool, bool]:
+    return any(word in str(key) for word in ("mask", "label", "pos")), "input" not in str(key)
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

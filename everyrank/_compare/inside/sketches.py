@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+import zlib
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,9 @@ def zero_sketch(like: Tensor) -> Sketch:
     return Sketch(tuple(like.shape), eps_of(like.dtype), np.zeros(_SUMS).tobytes())
 
 
-def rows_of(tensor: Any) -> Rows:
+def rows_of(tensor: Any, *others: Any) -> Rows:
     """Runs pad a sample to different lengths, but its start, or else its end, stays the same."""
-    local = tensor.to_local() if is_split(tensor) else tensor
+    local, *rest = (each.to_local() if is_split(each) else each for each in (tensor, *others))
     values = np.nan_to_num(local.detach().cpu().double().numpy(), posinf=0, neginf=0)
     length = values.shape[1] if values.ndim > 1 else 1
     cells = values.reshape(len(values), length, -1)
@@ -62,6 +63,7 @@ def rows_of(tensor: Any) -> Rows:
         len(values),
         length,
         (float(np.abs(values).sum()), float(np.vdot(values, values))),
+        zlib.crc32(b"".join(sketch(each).sums for each in (local, *rest))),
         starts[:, -1].tobytes(),
         {mark: starts[:, mark - 1].tobytes() for mark in marks},
         {mark: ends[:, mark - 1].tobytes() for mark in marks},

@@ -30,15 +30,16 @@ def copies(pair: Pair, index: int) -> Verdict | None:
     else:
         verdict.evidence = f"Every rank trains on the same data: {samples.count(fed[:1])} samples."
         verdict.cause = "Nothing deals out the batch. Use a DistributedSampler, or slice by rank."
-    if not pair.facts[0].grouped:
-        verdict.cause, verdict.lesson = NO_GROUP, "ddp_basics"
+    if not (pair.facts[0].replicated or pair.facts[0].sharded):
+        verdict.cause += f" {unwrapped(pair)}"
     return verdict
 
 
-NO_GROUP = (
-    "The processes never formed a group, so each trains alone. Call init_process_group. On the "
-    "CPU, Accelerate needs cpu=True, and the Trainer use_cpu=True."
-)
+def unwrapped(pair: Pair) -> str:
+    problem = "Neither DDP nor FSDP wraps the model"
+    if not pair.facts[0].grouped:
+        problem = "The processes never formed a group, so each trains alone"
+    return f"{problem}. On the CPU, Accelerate needs cpu=True, and the Trainer use_cpu=True."
 
 
 def differ(pair: Pair, index: int) -> Verdict | None:

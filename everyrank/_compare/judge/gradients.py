@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from everyrank._compare import samples
-from everyrank._compare.judge.batches import NO_GROUP
+from everyrank._compare.judge.batches import unwrapped
 from everyrank._compare.judge.words import measured, off_by, worst
 from everyrank._compare.pair import Pair
 from everyrank._compare.records import DIFFERENT, UNKNOWN, Verdict
@@ -50,7 +50,7 @@ def _explain(
     verdict.lesson = "silent_bugs"
     if any(limit < length(each - replicas[0]) < math.inf for each in replicas):
         verdict.evidence += " The ranks don't agree on it."
-        verdict.cause = NO_GROUP if not facts.grouped else (
+        verdict.cause = unwrapped(pair) if not facts.grouped else (
             "Their gradients were never averaged. The forward pass went around the wrapper, as "
             "ddp.module(x) does, or the last was under no_sync(), or DDP lacks this parameter."
         )  # fmt: skip

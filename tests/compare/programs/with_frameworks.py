@@ -1,4 +1,4 @@
-"""A small Llama under a framework: with_frameworks.py (plain | accelerate | trainer | lightning)."""
+"""A small Llama in a framework: with_frameworks.py (plain | accelerate | trainer | lightning)."""
 
 import os
 import sys
