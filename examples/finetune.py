@@ -1,32 +1,44 @@
-"""Fine-tune a pretrained language model on a text file, with FSDP2.
+"""Fine-tune a pretrained language model on plain text or on conversations, with FSDP2.
 
     torchrun --standalone --nproc-per-node 2 examples/finetune.py --text notes.txt --out run
+    torchrun --standalone --nproc-per-node 2 examples/finetune.py --text chats.jsonl --out run \\
+        --lora 8 --lr 5e-4 --bf16
 
 The same command resumes from the last checkpoint in --out. At the end, OUT/model holds weights that
-transformers loads, and OUT/report.json the losses and each rank's memory.
+transformers loads, and OUT/report.json the losses and each rank's memory. Copy finetune_data.py
+along with this file.
 """
 
 import argparse
 import hashlib
+import itertools
 import json
+import math
+import os
 import shutil
 import sys
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import finetune_data as data
 import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import current_device, init_distributed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FORMAT_1_IMPLIES = {"chat": False, "lora": None, "bf16": False}
+SCRATCH = ".finetune-partial"  # Everything is written in this folder of --out, and then renamed.
+Run = dict[str, Any]
 
 
 def positive(text: str) -> int:
@@ -35,146 +47,109 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def rate(text: str) -> float:
+    if not 0 <= float(text) < 1e30:  # Beyond that, AdamW's own arithmetic may overflow.
+        raise argparse.ArgumentTypeError(f"needs a small positive number, as 5e-5 is, not {text!r}")
+    return float(text)
+
+
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--text", type=Path, required=True, help="a UTF-8 text file")
+    add("--text", type=Path, required=True, help="plain text, or JSON Lines of chat messages")
     add("--out", type=Path, required=True, help="a folder that all ranks can see")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     add("--steps", type=positive, default=100, help="optimizer steps in all (default: 100)")
-    add("--batch-size", type=positive, default=8, help="passages per step, over all ranks (8)")
-    add("--length", type=positive, default=128, help="tokens in a passage (default: 128)")
-    add("--lr", type=float, default=5e-5, help="AdamW's learning rate (default: 5e-5)")
+    add("--batch-size", type=positive, default=8, help="examples per step, over all ranks (8)")
+    add("--length", type=positive, default=128, help="most tokens in an example (default: 128)")
+    add("--lr", type=rate, default=5e-5, help="AdamW's learning rate (default: 5e-5)")
+    add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--bf16", action="store_true", help="compute in bfloat16; updates stay in float32")
     add("--save-every", type=positive, default=25, metavar="STEPS", help="(default: 25)")
     add("--ddp", action="store_true", help="replicate the model, to compare with sharding it")
     return parser.parse_args()
 
 
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        sys.exit(f"error: can't read {path}: {error.strerror}. Name a text file with --text.")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        sys.exit(f"error: {path} is not UTF-8 text. Convert it, for instance with iconv.")
-    return text
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
 
 
-def load_pretrained(name: str) -> tuple[Any, Any]:
-    try:
-        import transformers
-    except ImportError:
-        sys.exit('error: this script needs transformers. In the clone: pip install ".[finetune]"')
+# The model and its loss
+
+
+def load_pretrained(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+    import transformers
+
     transformers.utils.logging.disable_progress_bar()
     try:
-        # Small updates would be rounded away in the bfloat16 in which weights are often stored.
         # Its kernels from the hub exist for some devices only, and it raises on the others.
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, use_kernels=False
+            name, dtype=dtype, use_kernels=False
         )
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         sys.exit(f"error: --model {name} is no causal language model's name or folder:\n{error}")
 
 
-def cut_passages(tokens: list[int], flags: argparse.Namespace) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return passages to train on, and one batch from the end of the text that is held out."""
-    needed = 2 * flags.batch_size * (flags.length + 1)
-    if len(tokens) < needed:
-        sys.exit(
-            f"error: {flags.text} has {len(tokens):,} tokens, and two batches take {needed:,}. "
-            "Use more text, or lower --length or --batch-size."
-        )
-    passages = torch.tensor(tokens).unfold(0, flags.length + 1, flags.length + 1)
-    return passages[: -flags.batch_size], passages[-flags.batch_size :]
+def add_adapters(model: Any, rank: int) -> Any:
+    import peft
+
+    torch.manual_seed(0)  # Adapters begin partly random, and fully_shard broadcasts nothing.
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+    )
+    return peft.get_peft_model(model, config)  # It makes them float32, on a bfloat16 model too.
 
 
-def batch_for(step: int, passages: torch.Tensor, size: int) -> torch.Tensor:
-    """The batch follows from the step alone, so a checkpoint needs no position in the data."""
-    epoch, index = divmod(step, len(passages) // size)
-    order = torch.randperm(len(passages), generator=torch.Generator().manual_seed(epoch))
-    return passages[order[index * size : (index + 1) * size]]
-
-
-def shard(model: Any) -> Any:
-    mesh = init_device_mesh(current_device().type, (dist.get_world_size(),))
+def distribute(model: Any, flags: argparse.Namespace) -> Any:
+    device, ranks = current_device(), dist.get_world_size()
+    if ranks == 1:  # Nothing to share. DDP would still communicate, which Apple's GPU can't.
+        return model.to(device)
+    if flags.ddp:
+        return DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
+    mesh = init_device_mesh(device.type, (ranks,))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if flags.bf16 else None, torch.float32)
     for module in list(model.modules()):
         if type(module).__name__ in (model._no_split_modules or ()):  # its transformer blocks
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
     # The root takes the rest. That keeps a tied embedding and output layer in one unit.
-    return fully_shard(model, mesh=mesh)
+    return fully_shard(model, mesh=mesh, mp_policy=policy)
 
 
-def my_loss(model: Any, batch: torch.Tensor) -> torch.Tensor:
-    mine = batch.chunk(dist.get_world_size())[dist.get_rank()].to(current_device())
-    logits = model(input_ids=mine[:, :-1], use_cache=False).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), mine[:, 1:].flatten())
+def my_loss(model: Any, batch: list[data.Example], bf16: bool) -> torch.Tensor:
+    """Return a loss whose mean over the ranks is the mean over the whole batch's tokens."""
+    device, ranks = current_device(), dist.get_world_size()
+    inputs, targets = data.pad(batch[dist.get_rank() :: ranks])
+    with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        logits = model(input_ids=inputs.to(device), use_cache=False).logits
+    total = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten().to(device), reduction="sum"
+    )
+    # Ranks have unequal numbers of tokens to learn. Each knows the batch, so it can count them all.
+    return total * ranks / sum(int((each.labels[1:] != data.IGNORED).sum()) for each in batch)
 
 
-def mean_of_ranks(value: torch.Tensor) -> float:
-    total = value.detach().clone()
+def mean_of_ranks(loss: torch.Tensor) -> float:
+    total = loss.detach().clone()
     if dist.get_world_size() > 1:
         dist.all_reduce(total)
-    return total.item() / dist.get_world_size()
+    if not math.isfinite(mean := total.item() / dist.get_world_size()):
+        sys.exit(
+            "error: training diverged, and these weights were not saved. Lower --lr, and change "
+            "--out if it has a checkpoint."
+        )
+    return mean
 
 
 @torch.no_grad()
-def held_out_loss(model: Any, batch: torch.Tensor) -> float:
-    loss = mean_of_ranks(my_loss(model.eval(), batch))
+def held_out_loss(model: Any, batch: list[data.Example], bf16: bool) -> float:
+    loss = mean_of_ranks(my_loss(model.eval(), batch, bf16))
     if hasattr(model, "reshard"):  # FSDP keeps the root gathered, for a backward pass.
         model.reshard()
     return loss
-
-
-def save(out: Path, model: Any, optimizer: torch.optim.Optimizer, run: dict[str, Any]) -> None:
-    weights, moments = states.get_state_dict(model, optimizer)
-    folder = out / f"step-{len(run['losses'])}"
-    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder)
-    if dist.get_rank() == 0:
-        # Replacing this one file is what makes the new checkpoint the current one.
-        (out / "run.partial").write_text(json.dumps(run))
-        (out / "run.partial").replace(out / "run.json")
-        for older in out.glob("step-*"):
-            if older != folder:
-                shutil.rmtree(older)
-    dist.barrier()
-
-
-def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
-    weights, moments = states.get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder)
-    states.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
-
-
-def open_run(flags: argparse.Namespace, text: str) -> dict[str, Any]:
-    """Return the record of the run in --out, or begin one. Never take over another's folder."""
-    settings = {name: getattr(flags, name) for name in ("model", "batch_size", "length", "lr")}
-    settings |= {"text": hashlib.sha256(text.encode()).hexdigest(), "format": FORMAT_VERSION}
-    path = flags.out / "run.json"
-    if dist.get_rank() == 0 and not (flags.out.exists() and any(flags.out.glob("*"))):
-        flags.out.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"settings": settings, "losses": []}))
-    dist.barrier()
-    if not path.is_file():
-        sys.exit(f"error: {flags.out} holds other files, or this rank can't see it. Change --out.")
-    run: dict[str, Any] = json.loads(path.read_text())
-    if changed := [name for name in settings if run["settings"].get(name) != settings[name]]:
-        sys.exit(f"error: the run in {flags.out} has another {', '.join(changed)}. Change --out.")
-    return run
-
-
-def export(model: Any, flags: argparse.Namespace) -> None:
-    options = states.StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights = states.get_model_state_dict(model, options=options)  # on every rank: it gathers
-    if dist.get_rank() == 0:
-        plain, tokenizer = load_pretrained(flags.model)
-        plain.load_state_dict(weights)
-        plain.save_pretrained(flags.out / "model")
-        tokenizer.save_pretrained(flags.out / "model")
 
 
 def memory_now(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, int]:
@@ -189,58 +164,236 @@ def memory_now(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, int]:
     return {"state_bytes": sum(tensor.nbytes for tensor in local), "process_bytes": used}
 
 
-def say(line: str) -> None:
+# The folder of a run
+
+
+def cannot_write(out: Path, error: BaseException) -> str:
+    free = f" It has {shutil.disk_usage(out).free / 1e6:,.0f} MB free." if out.is_dir() else ""
+    return f"error: can't write in {out}: {error}.{free} Make room, or change --out."
+
+
+def on_rank_0(out: Path, write: Callable[[], None]) -> None:
+    """All ranks wait for rank 0 to write, and all stop if it can't."""
+    problem: list[Any] = [None]
     if dist.get_rank() == 0:
-        print(line, flush=True)
+        try:
+            write()
+        except Exception as error:  # safetensors and tokenizers don't raise OSError.
+            problem = [cannot_write(out, error)]
+            shutil.rmtree(out / SCRATCH, ignore_errors=True)
+    dist.broadcast_object_list(problem)
+    if problem[0]:
+        sys.exit(problem[0])
 
 
-def main() -> None:
-    flags = parse_flags()
-    text = read_text(flags.text)
-    device, ranks = init_distributed(), dist.get_world_size()
+def fresh_scratch(out: Path) -> Path:
+    shutil.rmtree(out / SCRATCH, ignore_errors=True)
+    (out / SCRATCH).mkdir(parents=True)
+    return out / SCRATCH
+
+
+def write_record(out: Path, run: Run) -> None:
+    with (partial := fresh_scratch(out) / "run.json").open("w") as file:
+        json.dump(run, file, allow_nan=False)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(out / "run.json")
+    partial.parent.rmdir()
+
+
+def set_aside(path: Path) -> None:
+    """Free a name that we need, and keep whatever has it."""
+    if os.path.lexists(path):
+        names = (path.with_name(f"{path.name}.kept-{n}") for n in itertools.count(1))
+        kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+        say(f"note: {path} was in the way, and may be yours. It is now {kept.name}.")
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def open_run(flags: argparse.Namespace, text: str) -> Run:
+    """Return the record of the run in --out, or begin one. Never take over another's folder."""
+    names = ("model", "batch_size", "length", "lr", "lora", "bf16")
+    settings = {name: getattr(flags, name) for name in names}
+    settings["chat"] = data.is_chat(flags.text, text)
+    settings["text"] = hashlib.sha256(text.encode()).hexdigest()
+    out, new = flags.out, {"settings": settings | {"format": FORMAT_VERSION}, "losses": []}
+
+    def begin() -> None:
+        if not any(path.name != SCRATCH for path in out.glob("*")):
+            write_record(out, new)
+
+    if out.is_file():
+        sys.exit(f"error: {out} is a file. Name a folder with --out.")
+    on_rank_0(out, begin)
+    try:
+        run: Run = json.loads((out / "run.json").read_bytes())
+        stored, version, losses = run["settings"], run["settings"]["format"], run["losses"]
+    except FileNotFoundError:
+        sys.exit(f"error: {out} holds other files, or this rank can't see it. Change --out.")
+    except (OSError, ValueError, LookupError, TypeError):
+        sys.exit(f"error: {out / 'run.json'} is damaged, or is not this script's. Change --out.")
+    if version not in (1, FORMAT_VERSION):
+        sys.exit(f"error: the run in {out} has format {version}. Use the script that began it.")
+    if not losses:  # It failed before its first checkpoint, so other settings lose nothing.
+        return new
+    stored = FORMAT_1_IMPLIES | stored
+    if changed := [name for name in settings if stored.get(name) != settings[name]]:
+        was = "".join(f" {name} was {stored.get(name)}." for name in changed if name != "text")
+        sys.exit(f"error: the run in {out} has another {', '.join(changed)}.{was} Change --out.")
+    return run
+
+
+def training_state(model: Any, optimizer: torch.optim.Optimizer, lora: bool) -> dict[str, Any]:
+    weights, moments = states.get_state_dict(model, optimizer)
+    if lora:  # The frozen weights are in --model.
+        weights = {name: weight for name, weight in weights.items() if "lora_" in name}
+    return {"model": weights, "optimizer": moments}
+
+
+def save(out: Path, state: dict[str, Any], run: Run, previous: Path | None) -> None:
+    name = f"step-{len(run['losses'])}"
+
+    def make_current() -> None:
+        set_aside(out / name)
+        (out / SCRATCH / name).rename(out / name)
+        write_record(out, run)  # Replacing that one file makes this checkpoint the current one.
+        if previous and previous.is_dir() and not previous.is_symlink():
+            for file in [*previous.glob(".metadata"), *previous.glob("__*_*.distcp")]:
+                file.unlink()
+            if not any(previous.iterdir()):
+                previous.rmdir()
+
+    on_rank_0(out, lambda: shutil.rmtree(out / SCRATCH, ignore_errors=True))
+    try:
+        dcp.save(state, checkpoint_id=out / SCRATCH / name)
+    except dcp.CheckpointException as error:  # It is raised on every rank.
+        cause, _ = next(iter(error.failures.values()))
+        problem = cannot_write(out, cause.__context__ or cause)
+        on_rank_0(out, lambda: shutil.rmtree(out / SCRATCH, ignore_errors=True))
+        sys.exit(problem)
+    on_rank_0(out, make_current)
+
+
+def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer, lora: bool) -> None:
+    state = training_state(model, optimizer, lora)
+    try:
+        dcp.load(state, checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        sys.exit(
+            f"error: the checkpoint {folder} is damaged, incomplete or another model's: {cause}\n"
+            "Put back a whole copy of it, or begin again with another --out."
+        )
+    states.set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=states.StateDictOptions(strict=not lora),
+    )
+
+
+def export(
+    model: Any, tokenizer: Any, state: dict[str, Any], flags: argparse.Namespace, run: Run
+) -> None:
+    weights = {}
+    for name, weight in state["model"].items():
+        whole = weight.full_tensor() if isinstance(weight, DTensor) else weight  # a collective
+        if dist.get_rank() == 0:
+            weights[name] = whole.cpu()
+
+    def write() -> None:
+        scratch = fresh_scratch(flags.out)
+        if flags.lora:
+            adapted = model.module if isinstance(model, DistributedDataParallel) else model
+            adapted.save_pretrained(
+                scratch / "model", state_dict=weights, save_embedding_layers=False
+            )
+        else:
+            plain, _ = load_pretrained(flags.model)
+            plain.load_state_dict(weights)
+            plain.save_pretrained(scratch / "model")
+        tokenizer.save_pretrained(scratch / "model")
+        exported = run.pop("exported", {})
+        (scratch / "report.json").write_text(json.dumps(run, indent=2, allow_nan=False))
+
+        if not (flags.out / "model").is_dir():
+            set_aside(flags.out / "model")
+        for file in sorted(path for path in scratch.rglob("*") if path.is_file()):
+            name, new = file.relative_to(scratch).as_posix(), digest(file)
+            target = flags.out / name
+            if not (target.is_file() and digest(target) in (exported.get(name), new)):
+                set_aside(target)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, target)
+            exported[name] = new
+        write_record(flags.out, run | {"exported": exported})
+
+    on_rank_0(flags.out, write)
+
+
+def finetune(flags: argparse.Namespace, text: str) -> None:
+    ranks, lora = dist.get_world_size(), flags.lora is not None
     if flags.batch_size % ranks:
         sys.exit(f"error: --batch-size must be a multiple of the {ranks} ranks.")
-    model, tokenizer = load_pretrained(flags.model)
-    passages, held_out = cut_passages(tokenizer(text, verbose=False).input_ids, flags)
+    # bfloat16 would round a small update away, so only frozen weights are kept in it.
+    dtype = torch.bfloat16 if lora and flags.bf16 else torch.float32
+    model, tokenizer = load_pretrained(flags.model, dtype)
+    if data.is_chat(flags.text, text):
+        examples, notes = data.chat_examples(text, tokenizer, flags)
+        say("\n".join([f"{len(examples):,} conversations; the assistant's part is learnt", *notes]))
+    else:
+        examples = data.text_examples(text, tokenizer, flags)
+        say(f"{len(examples):,} passages of plain text")
+    examples, held_out = data.hold_out(examples, flags.batch_size)
     run = open_run(flags, text)
 
-    if ranks == 1:  # Nothing to share. DDP would still communicate, which Apple's GPU can't.
-        model = model.to(device)
-    elif flags.ddp:
-        model = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
-    else:
-        model = shard(model)
-    optimizer = torch.optim.AdamW(model.parameters(), flags.lr, weight_decay=0.0)
-    losses = run["losses"]
+    model = distribute(add_adapters(model, flags.lora) if lora else model, flags)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, flags.lr, weight_decay=0.0)
+    losses, checkpoint = run["losses"], None
     if losses:
-        restore(flags.out / f"step-{len(losses)}", model, optimizer)
+        restore(checkpoint := flags.out / f"step-{len(losses)}", model, optimizer, lora)
         say(f"resumed after step {len(losses)}")
-    else:
-        run["held_out_before"] = held_out_loss(model, held_out)
+    run["held_out_after"] = held_out_loss(model, held_out, flags.bf16)
+    run.setdefault("held_out_before", run["held_out_after"])
 
     for step in range(len(losses), flags.steps):
         torch.manual_seed(step * ranks + dist.get_rank())  # for dropout, if the model has any
         optimizer.zero_grad()
-        loss = my_loss(model.train(), batch_for(step, passages, flags.batch_size))
+        loss = my_loss(model.train(), data.batch_for(step, examples, flags.batch_size), flags.bf16)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         losses.append(mean_of_ranks(loss))
         say(f"step {step + 1}: loss {losses[-1]:.4f}")
-        if not torch.tensor(losses[-1]).isfinite():
-            sys.exit("error: training diverged. Lower --lr, and change --out.")
         if (step + 1) % flags.save_every == 0 or step + 1 == flags.steps:
             run["memory"] = [None] * ranks
             dist.all_gather_object(run["memory"], memory_now(model, optimizer))
-            save(flags.out, model, optimizer, run)
+            # A step's loss comes before its update, so only this sees what the last update did.
+            run["held_out_after"] = held_out_loss(model, held_out, flags.bf16)
+            save(flags.out, training_state(model, optimizer, lora), run, previous=checkpoint)
+            checkpoint = flags.out / f"step-{len(losses)}"
 
-    run["held_out_after"] = held_out_loss(model, held_out)
     say(f"held-out loss: {run['held_out_before']:.4f} before, {run['held_out_after']:.4f} after")
-    export(model, flags)
-    if dist.get_rank() == 0:
-        (flags.out / "report.json").write_text(json.dumps(run, indent=2))
+    if run["held_out_after"] > run["held_out_before"]:
+        say("note: the model got worse at what it has not seen. Lower --lr or --steps.")
+    export(model, tokenizer, training_state(model, optimizer, lora), flags, run)
     say(f"wrote {flags.out / 'model'}")
-    dist.barrier()
+
+
+def main() -> None:
+    flags = parse_flags()
+    for name in ("transformers", "peft") if flags.lora else ("transformers",):
+        if find_spec(name) is None:
+            sys.exit(f'error: this needs {name}. In the clone: pip install ".[finetune]"')
+    text = data.read_text(flags.text)
+    init_distributed()
+    finetune(flags, text)
     dist.destroy_process_group()
 
 

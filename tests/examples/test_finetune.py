@@ -1,57 +1,235 @@
-"""The fine-tuning script: its refusals, and a real model trained, resumed and exported."""
+"""The fine-tuning script against one plain process, and its care for the folder of a run."""
 
 import argparse
+import contextlib
+import io
 import json
 import os
+import resource
+import shutil
 import subprocess
 import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
+import finetune
+import finetune_data as data
 import pytest
 import torch
 import torch.distributed as dist
+from finetune_inputs import conversations, save_model
 
-from everyrank import RankError, launch, tiny
+from everyrank import tiny
 from everyrank._launch.processes import loopback_interface
-from examples import finetune
+from everyrank._launch.session import Session
+from everyrank._launch.shipping import Call
 
 
-@pytest.mark.parametrize("content", ["text".encode("utf-16-le"), b"caf\xe9", None])
-def test_a_file_that_is_not_utf8_text_is_named(content, tmp_path):
-    path = tmp_path / "notes.txt"
-    if content:
-        path.write_bytes(content)
-    with pytest.raises(SystemExit, match=r"notes\.txt"):
-        finetune.read_text(path)
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    save_model(folder / "model")
+    (folder / "chats.jsonl").write_text(conversations(), encoding="utf-8")
+    return folder
 
 
-def test_too_little_text_is_refused_and_enough_is_split_without_overlap():
-    flags = argparse.Namespace(text="notes.txt", batch_size=2, length=4)
-    with pytest.raises(SystemExit, match="19 tokens, and two batches take 20"):
-        finetune.cut_passages(list(range(19)), flags)
-    passages, held_out = finetune.cut_passages(list(range(40)), flags)
-    epoch = torch.cat([finetune.batch_for(step, passages, 2) for step in range(3)])
-    assert sorted([*epoch.flatten().tolist(), *held_out.flatten().tolist()]) == list(range(40))
+def parse(inputs, out, *words):
+    given = [f"--text={inputs / 'chats.jsonl'}", f"--model={inputs / 'model'}", f"--out={out}"]
+    with mock.patch.object(sys, "argv", ["", *given, "--batch-size=4", "--lr=0.01", *words]):
+        return finetune.parse_flags()
 
 
-def test_a_folder_of_other_files_or_of_another_run_is_left_alone(tmp_path):
-    def open_run(out, text):
-        flags = argparse.Namespace(out=out, model="m", batch_size=2, length=4, lr=0.1)
-        return finetune.open_run(flags, text), dist.get_rank()
+@pytest.fixture(scope="module")
+def run(inputs):
+    """Run the script on two ranks that import transformers once. Return its error, if any."""
+    folder = str(Path(finetune.__file__).parent)
 
-    first = launch(open_run, tmp_path / "run", "one text")
-    with pytest.raises(RankError, match="has another text"):
-        launch(open_run, tmp_path / "run", "another")
-    with pytest.raises(RankError, match="holds other files"):
-        launch(open_run, tmp_path, "one text")
-    assert launch(open_run, tmp_path / "run", "one text") == first
+    def on_a_rank(flags, largest_file):
+        sys.path.append(folder)
+        import finetune
+
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if largest_file is not None:  # Writes fail part of the way, as on a full disk.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, before[1]))
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):  # pytest's stdout is a file too.
+                finetune.finetune(flags, finetune.data.read_text(flags.text))
+        except SystemExit as stop:
+            return stop.code
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+            dist.barrier()
+
+    with Session(2, "cpu", False) as session:
+
+        def run(out, *words, largest_file=None):
+            flags = parse(inputs, out, *words)
+            errors = session.call(Call(on_a_rank, (flags, largest_file)), timedelta(seconds=90))
+            assert bool(errors[0]) == bool(errors[1]), errors
+            return errors[0]
+
+        yield run
+
+
+def report(out):
+    return json.loads((out / "report.json").read_text())
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def plain_loss(model, batch):
+    """The mean over tokens by transformers' own loss, an example at a time and with no padding."""
+    counts = [(each.labels[1:] != -100).sum() for each in batch]
+    means = [model(input_ids=each.tokens[None], labels=each.labels[None]).loss for each in batch]
+    return sum(mean * count for mean, count in zip(means, counts, strict=True)) / sum(counts)
+
+
+def assert_as_one_plain_process(out, text, tolerance):
+    found = report(out)
+    flags = argparse.Namespace(**found["settings"])
+    model, tokenizer = finetune.load_pretrained(flags.model)
+    if flags.chat:
+        examples, _ = data.chat_examples(text, tokenizer, flags)
+    else:
+        examples = data.text_examples(text, tokenizer, flags)
+    examples, held_out = data.hold_out(examples, flags.batch_size)
+    if flags.lora:
+        model = finetune.add_adapters(model, flags.lora)
+    optimizer = torch.optim.AdamW(model.parameters(), flags.lr, weight_decay=0.0, fused=True)
+    for step, reported in enumerate(found["losses"]):
+        loss = plain_loss(model, data.batch_for(step, examples, flags.batch_size))
+        assert reported == pytest.approx(loss.item(), abs=tolerance)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    exported, _ = finetune.load_pretrained(str(out / "model"))
+    after = plain_loss(exported, held_out).item()
+    assert after == pytest.approx(plain_loss(model, held_out).item(), abs=tolerance)
+    assert after == pytest.approx(found["held_out_after"], abs=tolerance)
+    # The export is the trained model, not the pretrained one.
+    first = data.batch_for(0, examples, flags.batch_size)
+    assert plain_loss(exported, first) < found["losses"][0] - 0.1
+
+
+@pytest.mark.parametrize("layout", ["", "--ddp"])
+@pytest.mark.parametrize("method", ["", "--lora=2", "--bf16", "--lora=2 --bf16"])
+def test_two_ranks_resume_and_export_what_one_plain_process_learns(run, tmp_path, layout, method):
+    for steps in (2, 4):
+        assert not run(tmp_path, f"--steps={steps}", *layout.split(), *method.split())
+    assert sorted(os.listdir(tmp_path)) == ["model", "report.json", "run.json", "step-4"]
+    assert_as_one_plain_process(tmp_path, conversations(), 0.03 if "bf16" in method else 1e-4)
+    saved = finetune.dcp.FileSystemReader(tmp_path / "step-4").read_metadata().state_dict_metadata
+    weights = {name: saved[name] for name in saved if name.startswith("model.")}
+    assert {weight.properties.dtype for weight in weights.values()} == {torch.float32}
+    assert {"lora_" in name for name in weights} == {"lora" in method}
+    assert (tmp_path / "model/model.safetensors").exists() != ("lora" in method)
+    if "bf16" in method:
+        with pytest.raises(AssertionError):  # It did round.
+            assert_as_one_plain_process(tmp_path, conversations(), 1e-5)
+
+
+def test_nothing_of_the_users_is_deleted(run, tmp_path):
+    assert not run(tmp_path, "--steps=2")
+    shutil.copytree(tmp_path / "step-2", tmp_path / "step-2-best")
+    shutil.copytree(tmp_path / "step-2", tmp_path / "step-1")
+    stay = ["step-2/notes.txt", "step-notes", "run.partial", "model/notes.txt"]
+    stay += ["model/model-00001-of-00002.safetensors", "report.json.kept-1"]
+    move = {
+        "step-3/.metadata": "step-3.kept-1/.metadata",
+        "model/config.json": "model/config.json.kept-1",
+        "report.json": "report.json.kept-2",
+    }
+    for name in [*stay, *move]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"my {name}")
+    copies = files(tmp_path / "step-2-best") | files(tmp_path / "step-1")
+
+    assert not run(tmp_path, "--steps=4", "--save-every=1")
+    assert files(tmp_path).items() >= copies.items()
+    for name in [*stay, *move]:
+        assert (tmp_path / move.get(name, name)).read_text() == f"my {name}"
+    # Its own earlier files did go.
+    assert os.listdir(tmp_path / "step-2") == ["notes.txt"] and not (tmp_path / "step-3").exists()
+    assert len(list(tmp_path.rglob("*.kept-*"))) == 4 and len(report(tmp_path)["losses"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("out", "mine", "is a file"),
+        ("out/notes.txt", "mine", "holds other files"),
+        ("out/run.json", '{"tool": "another"}', "not this script's"),
+        ("out/run.json", "[]", "not this script's"),
+        ("out/run.json", '{"settings": {', "damaged"),
+        ("out/run.json", '{"settings": {"format": 3}, "losses": []}', "has format 3"),
+    ],
+)
+def test_what_is_not_a_run_is_left_alone(run, tmp_path, name, content, said):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    assert said in run(tmp_path / "out", "--steps=1")
+    assert files(tmp_path) == {tmp_path / name: content.encode()}
+
+
+def test_a_run_keeps_its_settings(run, tmp_path):
+    (tmp_path / "other.jsonl").write_text(conversations(13), encoding="utf-8")
+    out = tmp_path / "out"
+    assert not run(out, "--steps=1")
+    before = files(out)
+    assert "has another text" in run(out, f"--text={tmp_path / 'other.jsonl'}")
+    assert "has another lora, bf16. lora was None" in run(out, "--lora=2", "--bf16")
+    assert files(out) == before
+
+
+def test_a_last_update_that_diverges_is_an_error_and_a_lower_rate_then_works(run, tmp_path):
+    assert "diverged" in run(tmp_path, "--steps=1", "--lr=1e10")
+    assert os.listdir(tmp_path) == ["run.json"]
+    assert not run(tmp_path, "--steps=1")
+    assert report(tmp_path)["settings"]["lr"] == 0.01
+
+
+@pytest.mark.parametrize("rate", ["-1", "nan", "inf", "fast"])
+def test_a_rate_that_cannot_work_is_refused(rate, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        parse(tmp_path, tmp_path, f"--lr={rate}")
+    assert "argument --lr" in capsys.readouterr().err
+
+
+def test_a_failed_write_is_named_and_loses_nothing(run, tmp_path):
+    assert "File too large" in run(tmp_path, "--steps=2", largest_file=10)
+    assert not run(tmp_path, "--steps=2")
+    before = files(tmp_path)
+    for steps in (2, 4):  # The first fails in the export, the second in a checkpoint.
+        error = run(tmp_path, f"--steps={steps}", largest_file=20_000)
+        assert f"can't write in {tmp_path}" in error and "File too large" in error
+        assert files(tmp_path) == before
+    assert not run(tmp_path, "--steps=4")
+    assert_as_one_plain_process(tmp_path, conversations(), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata"])
+def test_a_cut_checkpoint_is_named_and_a_whole_copy_resumes(run, tmp_path, name):
+    assert not run(tmp_path, "--steps=1")
+    whole = (file := tmp_path / "step-1" / name).read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    assert f"{file.parent} is damaged" in run(tmp_path, "--steps=2")
+    file.write_bytes(whole)
+    assert not run(tmp_path, "--steps=2")
 
 
 @pytest.mark.slow
-def test_the_real_model_resumes_and_exports_what_one_plain_process_learns(tmp_path):
-    text = tiny.decode(tiny._corpus()[:5000])
-    (tmp_path / "text.txt").write_text(text)
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_real_model_resumes_and_exports_what_one_plain_process_learns(tmp_path, chat):
+    text = conversations() if chat else tiny.decode(tiny._corpus()[:5000])
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    flags = ["--text=text.txt", "--out=run", "--batch-size=2", "--length=16"]
+    flags = ["--text=text.txt", "--out=run", "--batch-size=2"]
+    flags += ["--lora=8", "--lr=5e-4"] if chat else ["--length=16"]
     for steps in (1, 3):
         command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", finetune.__file__]
         done = subprocess.run(
@@ -64,26 +242,4 @@ def test_the_real_model_resumes_and_exports_what_one_plain_process_learns(tmp_pa
         assert done.returncode == 0, done.stderr
     assert "resumed after step 1" in done.stdout
     assert [path.name for path in tmp_path.glob("run/step-*")] == ["step-3"]
-    report = json.loads((tmp_path / "run/report.json").read_text())
-
-    def loss_of(model, batch):
-        return tiny.loss(model(batch[:, :-1]).logits, batch[:, 1:])
-
-    model, tokenizer = finetune.load_pretrained(report["settings"]["model"])
-    sizes = argparse.Namespace(batch_size=2, length=16)
-    passages, held_out = finetune.cut_passages(tokenizer(text).input_ids, sizes)
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.0, fused=True)
-    for step, reported in enumerate(report["losses"]):
-        loss = loss_of(model, finetune.batch_for(step, passages, 2))
-        assert reported == pytest.approx(loss.item(), abs=1e-3)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    exported, _ = finetune.load_pretrained(str(tmp_path / "run/model"))
-    after = loss_of(exported, held_out).item()
-    assert after == pytest.approx(loss_of(model, held_out).item(), abs=1e-3)
-    assert after == pytest.approx(report["held_out_after"], abs=1e-3)
-    # The export is the trained model, not the pretrained one.
-    assert loss_of(exported, finetune.batch_for(0, passages, 2)) < report["losses"][0] - 0.1
+    assert_as_one_plain_process(tmp_path / "run", text, 1e-3)

@@ -1,0 +1,136 @@
+"""What the fine-tuning script makes of a file: which tokens are learnt, and what is refused."""
+
+import argparse
+from itertools import groupby
+from pathlib import Path
+
+import finetune_data as data
+import pytest
+from finetune_inputs import TEMPLATE, conversations, line, make_tokenizer
+
+
+def read(text, tokenizer=None, length=200):
+    flags = argparse.Namespace(text="chats.jsonl", model="m", length=length)
+    return data.chat_examples(text, tokenizer or make_tokenizer(), flags)
+
+
+def learnt(example, tokenizer):
+    runs = groupby(example.labels.tolist(), lambda token: token != data.IGNORED)
+    return [tokenizer.decode(list(tokens)) for counts, tokens in runs if counts]
+
+
+def test_each_answer_and_its_end_are_learnt_and_nothing_else():
+    tokenizer = make_tokenizer()
+    # The answers also occur in the questions, and one has a character that splitlines splits at.
+    [example], notes = read(line("Say é", "é", "Say a\u2028b", "a\u2028b", "Thanks"))
+    assert learnt(example, tokenizer) == ["é</s>", "a\u2028b</s>"] and not notes
+    assert tokenizer.decode(example.tokens) == (
+        "<s>system\nBe kind.</s>\n<s>user\nSay é</s>\n<s>assistant\né</s>\n"
+        "<s>user\nSay a\u2028b</s>\n<s>assistant\na\u2028b</s>"
+    )
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_answer():
+    thinking = "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
+    tokenizer = make_tokenizer(TEMPLATE.replace("{{ m.content }}", thinking))
+    examples, _ = read(line("1", "one", "2", "two"), tokenizer)
+    assert [learnt(each, tokenizer) for each in examples] == [["(hm)one</s>"], ["(hm)two</s>"]]
+    assert "assistant\none</s>" in tokenizer.decode(examples[1].tokens)
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        (None, "m has no chat template"),
+        (TEMPLATE.replace("<s>assistant\n", "<s>bot\n"), "line 1: .* answer can't be found"),
+        ("{{ raise_exception('Roles must alternate') }}", "line 1: Roles must alternate"),
+    ],
+)
+def test_a_template_that_cannot_be_used_is_refused(template, said):
+    with pytest.raises(SystemExit, match=said):
+        read(line("a", "b"), make_tokenizer(template))
+
+
+@pytest.mark.parametrize(
+    ("bad", "said"),
+    [
+        ('{"messages": [', "no JSON at column 15"),
+        ('{"prompt": "a", "completion": "b"}', 'no list of "messages"'),
+        (f"[{line('a', 'b')}]", 'no list of "messages"'),
+        (line("a", "b", roles=("user", "gpt")), 'message 2 needs a "role"'),
+        (line("a", None), "message 2 needs a string"),
+        (line("a", " "), "message 2, the assistant's, is empty"),
+        (line("a"), "needs a message of the assistant's"),
+        (line("a", "b", roles=("assistant", "user")), "must begin with another's"),
+    ],
+)
+def test_a_bad_line_is_named_by_its_number(bad, said):
+    with pytest.raises(SystemExit, match=rf"chats\.jsonl, line 3: .*{said}"):
+        read(f"{line('a', 'b')}\n\n{bad}\n")
+
+
+def test_long_conversations_are_cut_or_left_out_and_the_length_that_holds_them_is_right():
+    text = "\n".join([line("a", "b"), line("a", "b" * 30), line("a" * 40, "b")])
+    examples, notes = read(text, length=45)
+    assert [learnt(each, make_tokenizer()) for each in examples] == [["b</s>"], ["b" * 8]]
+    assert "cut short, the first on line 2" in notes[0]
+    assert "left out" in notes[1] and "line 3. --length 78 would" in notes[1]
+    assert not read(text, length=78)[1] and read(text, length=77)[1]
+    with pytest.raises(SystemExit, match="there are 0 conversation"):
+        data.hold_out(read(text, length=8)[0], 1)
+
+
+def test_a_file_from_windows_reads_as_a_clean_one(tmp_path):
+    path = tmp_path / "chats.jsonl"
+    path.write_text(conversations() + "\n", encoding="utf-8-sig", newline="\r\n")
+    saved, clean = (read(text)[0] for text in (data.read_text(path), conversations()))
+    assert [each.labels.tolist() for each in saved] == [each.labels.tolist() for each in clean]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "chat"),
+    [
+        ("a.txt", f"\n{line('a', 'b')}", True),
+        ("a", '[\n  {\n    "messages": []', True),
+        ("a.JSONL", "# my chats", True),
+        ("a.txt", "{braces} open this text", False),
+    ],
+)
+def test_json_is_never_taken_for_plain_text(name, text, chat):
+    assert data.is_chat(Path(name), text) == chat
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [("text".encode("utf-16-le"), ", line 1"), (b"a\ncaf\xe9", ", line 2"), (None, ": No such")],
+)
+def test_a_file_that_is_not_utf8_text_is_named(content, said, tmp_path):
+    path = tmp_path / "notes.txt"
+    if content:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=rf"notes\.txt{said}"):
+        data.read_text(path)
+
+
+def test_too_little_text_is_refused_and_enough_is_split_without_overlap():
+    flags, tokenizer = (
+        argparse.Namespace(text="notes.txt", batch_size=2, length=4),
+        make_tokenizer(),
+    )
+    text = "".join(map(chr, range(65, 104)))
+    with pytest.raises(SystemExit, match="19 tokens, and two batches take 20"):
+        data.text_examples(text[:18], tokenizer, flags)
+    examples, held_out = data.hold_out(data.text_examples(text, tokenizer, flags), 2)
+    epoch = [each for step in range(3) for each in data.batch_for(step, examples, 2)]
+    seen = [token for each in epoch + held_out for token in each.labels.tolist()]
+    assert sorted(seen) == sorted(tokenizer(text).input_ids)
+
+
+@pytest.mark.slow
+def test_the_real_template():
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    [example], _ = read(line("Hi", "Héllo 🙂", "Again", "Hi\nthere"), tokenizer)
+    assert learnt(example, tokenizer) == ["Héllo 🙂<|im_end|>", "Hi\nthere<|im_end|>"]
+    assert tokenizer.decode(example.tokens).startswith("<|im_start|>system\nYou are a helpful")
