@@ -15,6 +15,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -262,8 +263,9 @@ def save(out: Path, state: dict[str, Any], run: Run, previous: Path | None) -> N
         (out / SCRATCH / name).rename(out / name)
         write_record(out, run)  # Replacing that one file makes this checkpoint the current one.
         if previous and previous.is_dir() and not previous.is_symlink():
-            for file in [*previous.glob(".metadata"), *previous.glob("__*_*.distcp")]:
-                file.unlink()
+            for file in previous.iterdir():
+                if re.fullmatch(r"\.metadata|__\d+_\d+\.distcp", file.name):  # dcp's own
+                    file.unlink()
             if not any(previous.iterdir()):
                 previous.rmdir()
 

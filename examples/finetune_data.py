@@ -108,7 +108,7 @@ def chat_examples(
     """Return the conversations, and notes on those that are longer than --length."""
     if not tokenizer.chat_template:
         sys.exit(f"error: {flags.model} has no chat template. Name an instruction-tuned --model.")
-    examples, cut, left_out, longest = [], [], [], 0
+    examples, cut, left_out, longest = [], list[int](), list[int](), 0
     for number, line in enumerate(text.split("\n"), 1):  # splitlines also splits inside strings.
         if not line.strip():
             continue

@@ -137,7 +137,7 @@ def test_nothing_of_the_users_is_deleted(run, tmp_path):
     assert not run(tmp_path, "--steps=2")
     shutil.copytree(tmp_path / "step-2", tmp_path / "step-2-best")
     shutil.copytree(tmp_path / "step-2", tmp_path / "step-1")
-    stay = ["step-2/notes.txt", "step-notes", "run.partial", "model/notes.txt"]
+    stay = ["step-2/__0_0 copy.distcp", "step-notes", "run.partial", "model/notes.txt"]
     stay += ["model/model-00001-of-00002.safetensors", "report.json.kept-1"]
     move = {
         "step-3/.metadata": "step-3.kept-1/.metadata",
@@ -154,7 +154,7 @@ def test_nothing_of_the_users_is_deleted(run, tmp_path):
     for name in [*stay, *move]:
         assert (tmp_path / move.get(name, name)).read_text() == f"my {name}"
     # Its own earlier files did go.
-    assert os.listdir(tmp_path / "step-2") == ["notes.txt"] and not (tmp_path / "step-3").exists()
+    assert len(os.listdir(tmp_path / "step-2")) == 1 and not (tmp_path / "step-3").exists()
     assert len(list(tmp_path.rglob("*.kept-*"))) == 4 and len(report(tmp_path)["losses"]) == 4
 
 
