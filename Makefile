@@ -21,6 +21,7 @@ endif
 # NEEDS.name, at the versions in requirements.txt.
 NEEDS.lesson-cifar_training := pyarrow
 NEEDS.lesson-fast_cifar := pyarrow
+NEEDS.lesson-frameworks := accelerate lightning transformers
 NEEDS.lesson-hangs := py-spy
 NEEDS.lesson-real_deepspeed := deepspeed pyarrow
 LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
@@ -28,8 +29,8 @@ NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
 NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-gallery
 NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton sphinx-design
 # After the checkers come the packages whose types mypy reads.
-NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client nbclient nbformat sphinx transformers
-NEEDS.test := $(NEEDS.docs) nbval pytest-xdist accelerate lightning peft transformers
+NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client lightning nbclient nbformat peft sphinx transformers
+NEEDS.test := $(NEEDS.docs) nbval pytest-xdist peft
 NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat

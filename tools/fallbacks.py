@@ -38,6 +38,8 @@ ON_PURPOSE = {
     },
     "slow_jobs": {ASKED: "where the backend only queues, samples can't show exposed communication"},
     "out_of_memory": {ASKED: "it measures memory with the CPU's profiler"},
+    "frameworks": {ASKED: "the frameworks choose their own devices, and don't know the simulator"},
+    "lora": {ASKED: "it provokes a hang, to show the explanation"},
 }
 # Only when ranks share devices: these cells set up a group by hand, and need a device for each.
 BY_HAND = {"ddp_basics": "inspect.getsource(hello)", "devices": "launch_without_group("}

@@ -3,10 +3,13 @@
 import functools
 import json
 import os
+import re
+import runpy
 import signal
 import subprocess
 import sys
 import tempfile
+import tomllib
 from types import SimpleNamespace
 
 import psutil
@@ -17,7 +20,7 @@ from everyrank._cli import doctor as command
 from everyrank._cli import main
 from everyrank._doctor.course import examine_course, hardware, pool, results, tasks
 from everyrank._launch.processes import is_alive
-from everyrank._lessons import all_lessons
+from everyrank._lessons import ROOT, all_lessons
 from everyrank._watch.channel import wait_until
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
@@ -257,8 +260,20 @@ def test_the_slowest_start_first(course, monkeypatch, capsys):
 def test_what_the_doctor_knows_of_the_real_course_holds():
     sources = {name: lesson.read() for name, lesson in all_lessons().items()}
     assert set(tasks.SLOW) <= {*sources, tasks.TRAINING} and tasks.TRAINING not in sources
-    for table, sign in ((tasks.EXTRAS, "import deepspeed"), (tasks.SIGNALS, "signal.SIGKILL")):
-        assert table.keys() == {name for name, source in sources.items() if sign in source}
+    optional = "import (deepspeed|lightning)"
+    for table, sign in ((tasks.EXTRAS, optional), (tasks.SIGNALS, r"signal\.SIGKILL")):
+        assert table.keys() == {name for name, source in sources.items() if re.search(sign, source)}
+
+
+@pytest.mark.parametrize("module", ["accelerate", "lightning", "transformers"])
+def test_without_one_framework_its_lesson_is_skipped_or_says_what_to_install(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    [task] = tasks.choose(["frameworks"], ROOT)
+    assert task.obstacle == "needs the frameworks extra, which is not installed"
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = " ".join(f'"{each}"' for each in project["optional-dependencies"]["frameworks"])
+    with pytest.raises(SystemExit, match=re.escape(f"pip install {wanted}")):
+        runpy.run_path(str(task.script))
 
 
 def test_a_failure_is_shown_in_any_encoding(course, monkeypatch):

@@ -350,8 +350,7 @@ figures.show(
 # :doc:`The planner's page </plan>` explains its answer. If a job has failed already,
 # :doc:`/troubleshooting` goes from the moment of the error to its cause.
 #
-# This is the last lesson. From here, :doc:`/parallelism` helps you to choose a method for your own
-# model, and :doc:`/finetune` applies FSDP to a pretrained one.
+# :doc:`/parallelism` helps you to choose a method when no cure on one device is enough.
 #
 # Exercise
 # --------

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from everyrank._lessons import all_lessons, find_lesson
 
 TRAINING = "training"
-# Each of these lessons needs the extra, and the module, of that name.
-EXTRAS = {"real_deepspeed": "deepspeed"}
+# The extra that a lesson needs, and its modules, if they are not one of the same name.
+EXTRAS = {"real_deepspeed": "deepspeed", "frameworks": "frameworks"}
+MODULES = {"frameworks": ("accelerate", "lightning", "transformers")}
 SIGNALS = {"fault_tolerance": "SIGKILL"}
 # Slowest first, on the CPU. One of these that started last would keep the other cores idle.
 SLOW = (
@@ -50,8 +51,8 @@ def longest_first(tasks: list[Task]) -> list[Task]:
 
 
 def _obstacle(name: str) -> str | None:
-    if name in EXTRAS and find_spec(EXTRAS[name]) is None:
-        return f"needs the {EXTRAS[name]} extra, which is not installed"
+    if (extra := EXTRAS.get(name)) and not all(map(find_spec, MODULES.get(extra, [extra]))):
+        return f"needs the {extra} extra, which is not installed"
     if name in SIGNALS and not hasattr(signal, SIGNALS[name]):
         return f"needs {SIGNALS[name]}, which this system lacks"
     return None

@@ -1,0 +1,393 @@
+"""
+Accelerate, the Trainer and Lightning
+=====================================
+
+Your project trains with a framework, and never mentions ``torch.distributed``. What does the
+framework do on your behalf, and is it still the training that you think it is?
+
+You will train one model with plain DDP, Accelerate, the Hugging Face Trainer and Lightning, get the
+same weights from all four, and count the collectives that each really makes. Then you will see
+which defaults break that agreement. Read :lesson:`ddp_basics` first.
+"""
+
+# %%
+# The job, in plain DDP
+# ---------------------
+# The frameworks are an optional part of the course, so the lesson looks for them first.
+
+from importlib.util import find_spec
+
+if not all(map(find_spec, ["accelerate", "lightning", "transformers"])):
+    raise SystemExit(
+        "This lesson needs three frameworks. Install them: "
+        'python -m pip install "accelerate>=1.16" "lightning>=2.6" "transformers>=5.27"'
+    )
+
+# %%
+# The model is a very small Llama with random weights, which computes its own loss. A step takes 16
+# rows: two ranks, each with two micro-batches of four. We train with SGD, because Adam would hide a
+# gradient that is wrong by a constant factor. The libraries take seconds to import, so only the
+# ranks import them.
+
+import logging
+import os
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
+
+from everyrank import figures, launch, record, span, tiny
+
+N, MICRO_BATCH, ACCUMULATION, RATE = 2, 4, 2, 0.5
+
+
+def make_model() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=tiny.VOCABULARY,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    return LlamaForCausalLM(config)
+
+
+class Rows(Dataset):
+    def __init__(self, steps: int) -> None:
+        inputs, _ = tiny.text_batches(steps, N * ACCUMULATION * MICRO_BATCH, length=16)
+        self.tokens = inputs.flatten(0, 1)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return {"input_ids": self.tokens[index], "labels": self.tokens[index]}
+
+
+def my_loader(rows: Rows) -> DataLoader:
+    return DataLoader(rows, MICRO_BATCH, sampler=DistributedSampler(rows, shuffle=False))
+
+
+def with_ddp(model: nn.Module, rows: Rows) -> None:
+    wrapped = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for number, batch in enumerate(my_loader(rows), 1):
+        last = number % ACCUMULATION == 0
+        with nullcontext() if last else wrapped.no_sync():
+            (wrapped(**batch).loss / ACCUMULATION).backward()
+        if last:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+# %%
+# The same job, three more times
+# ------------------------------
+# **Accelerate** leaves you the loop. ``prepare`` wraps the model in DDP and deals the loader's
+# batches out to the ranks. ``accumulate`` is ``no_sync``, ``backward`` divides the loss, and the
+# prepared optimizer ignores ``step`` until the last micro-batch.
+
+
+def with_accelerate(model: nn.Module, rows: Rows) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(rows, MICRO_BATCH))
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+# %%
+# **The Trainer** is a loop built on Accelerate, and you give it settings. The three in ``AS_DDP``
+# turn off things that it does unasked.
+
+AS_DDP = {
+    "max_grad_norm": 0,
+    "lr_scheduler_type": "constant",
+    "train_sampling_strategy": "sequential",
+}
+
+
+def with_trainer(model: nn.Module, rows: Rows, settings: dict[str, Any] = AS_DDP) -> None:
+    from transformers import PrinterCallback, Trainer, TrainingArguments
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            use_cpu=True,
+            ddp_backend="gloo",
+            ddp_find_unused_parameters=False,
+            per_device_train_batch_size=MICRO_BATCH,
+            gradient_accumulation_steps=ACCUMULATION,
+            optim="sgd",
+            learning_rate=RATE,
+            num_train_epochs=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            **settings,
+        )
+        trainer = Trainer(model, arguments, train_dataset=rows)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+
+# %%
+# **Lightning** owns the loop too, and calls your module's methods from it.
+
+
+def with_lightning(model: nn.Module, rows: Rows, own_sampler: bool = True) -> None:
+    import lightning
+
+    for name in ("lightning.pytorch", "lightning.fabric"):  # They greet you on stderr.
+        logging.getLogger(name).setLevel(logging.ERROR)
+    lightning.pytorch.utilities.disable_possible_user_warnings()
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning uses a deprecated name of PyTorch.
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+            return self.model(**batch).loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.parameters(), RATE)
+
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=N,
+        strategy="ddp",
+        accumulate_grad_batches=ACCUMULATION,
+        max_epochs=1,
+        barebones=True,  # no logs, checkpoints or progress bar
+    )
+    trainer.fit(Module(), my_loader(rows) if own_sampler else DataLoader(rows, MICRO_BATCH))
+
+
+# %%
+# All three find the rank in the variables that ``torchrun`` or ``launch`` sets, and join a process
+# group that exists already. Each also chooses a device, from those that it knows, so we keep them
+# all on the CPU. One launch runs every job for four steps and for eight, along with two variants
+# that we will come to.
+
+JOBS = {
+    "DDP": with_ddp,
+    "Accelerate": with_accelerate,
+    "Trainer": with_trainer,
+    "Lightning": with_lightning,
+}
+VARIANTS = {
+    "Trainer, with its defaults": lambda model, rows: with_trainer(model, rows, {}),
+    "Lightning, with no sampler": lambda model, rows: with_lightning(model, rows, False),
+}
+
+
+def train_all() -> dict[str, Tensor]:
+    # Accelerate warns without the first. It imports DeepSpeed if it can, which wants the second.
+    os.environ.update(OMP_NUM_THREADS=str(torch.get_num_threads()), DS_ACCELERATOR="cpu")
+    weights = {}
+    # Lightning goes last, because it unsets WORLD_SIZE when it ends.
+    for name, job in sorted((JOBS | VARIANTS).items(), key=lambda item: "Lightning" in item[0]):
+        for steps in (4, 8):
+            model = make_model()
+            with span(f"{name} {steps}"):
+                job(model, Rows(steps))
+        weights[name] = nn.utils.parameters_to_vector(model.parameters()).detach()
+    return weights
+
+
+with record() as timeline:
+    weights, on_rank_1 = launch(train_all, device="cpu")
+
+for name in JOBS:
+    assert torch.equal(weights[name], on_rank_1[name])
+    torch.testing.assert_close(weights[name], weights["DDP"], atol=1e-4, rtol=0)
+print(f"After eight steps, all four agree on {len(weights['DDP']):,} weights.")
+
+# %%
+# What each one sends
+# -------------------
+# The longer run has four more steps than the shorter, and the same start and end. So the difference
+# between their collectives is what four steps cost. Predict whether any framework adds to DDP's.
+
+
+def calls(name: str, steps: int) -> Counter[tuple[str, int]]:
+    return Counter(
+        (e.name, e.bytes) for e in timeline.collectives(rank=0, during=f"{name} {steps}")
+    )
+
+
+four_steps = {name: calls(name, 8) - calls(name, 4) for name in JOBS}
+for name, counts in four_steps.items():
+    parts = [f"{n / 4:g} {kind} of {size:,} B" for (kind, size), n in sorted(counts.items())]
+    print(f"{name}: {', '.join(parts)}")
+
+assert all(counts["all_reduce", weights["DDP"].nbytes] == 4 for counts in four_steps.values())
+added = {name: counts - four_steps["DDP"] for name, counts in four_steps.items()}
+assert not added["Accelerate"]
+assert added["Trainer"] == {("all_gather", N * 8): 4}
+assert added["Lightning"] == {("broadcast", 8): 4 * ACCUMULATION}
+
+# %%
+
+fig, ax = figures.subplots(figsize=(6.4, 2.6))
+start = torch.zeros(len(JOBS))
+for kind, shade in (("all_reduce", "0.25"), ("broadcast", "0.55"), ("all_gather", "0.8")):
+    totals = [sum(n for key, n in c.items() if key[0] == kind) for c in four_steps.values()]
+    ax.barh(list(JOBS), torch.tensor(totals) / 4, left=start, color=shade, label=kind)
+    start = start + torch.tensor(totals) / 4
+ax.invert_yaxis()
+ax.legend(loc="upper right")
+ax.set(xlabel="collectives in one step", xticks=range(5))
+ax.set_title("One all-reduce each, and a few small extras")
+figures.show(
+    fig,
+    alt="Bars of collectives in a step. DDP and Accelerate make one all-reduce and one broadcast. "
+    "The Trainer adds an all-gather, and Lightning two more broadcasts.",
+)
+
+# %%
+# All four send the gradients once a step, not once a micro-batch. The broadcast of 64 bytes is
+# DDP's too: it copies the model's buffers from rank 0. The extras are one number from each rank, or
+# less, but each is a point at which ranks wait for each other:
+#
+# - The Trainer's all-gather counts the step's tokens on all ranks, so that each token weighs the
+#   same when ranks have unequal numbers of them. The other three take a mean of the ranks' means,
+#   which agrees here only because our rows are equally long.
+# - Lightning's broadcast, before each micro-batch, says whether rank 0 has been sent ``SIGTERM``,
+#   so that all ranks stop at the same place.
+#
+# The Trainer would make one more all-reduce, had we not turned ``ddp_find_unused_parameters`` off.
+# Logging adds more: Accelerate's ``gather_for_metrics``, the Trainer's ``evaluate`` and Lightning's
+# ``self.log(..., sync_dist=True)`` are all collectives. Put one under "if this is rank 0", and you
+# have a bug from :lesson:`hangs`.
+#
+# The defaults are not your loop's
+# --------------------------------
+# The two variants are what you would write first. Neither fails or warns.
+
+for name in VARIANTS:
+    assert (weights[name] - weights["DDP"]).abs().max() > 0.01
+    print(f"{name}: another model")
+
+# %%
+# The Trainer clips the gradient's norm to 1, lowers the learning rate linearly to zero, and
+# shuffles. Lightning gives your training loader a ``DistributedSampler`` that shuffles, even if the
+# loader didn't. These are sensible choices, but when a loss curve changes after a move to a
+# framework, look at them before you suspect the ranks.
+#
+# Which setting is which lesson
+# -----------------------------
+# In all three, the batch size that you give is one rank's, so adding ranks enlarges the batch.
+#
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - Lesson
+#      - Accelerate
+#      - Trainer
+#      - Lightning
+#    * - :lesson:`batch_size`
+#      - ``gradient_accumulation_steps``
+#      - ``gradient_accumulation_steps``
+#      - ``accumulate_grad_batches``
+#    * - :lesson:`data_and_evaluation`
+#      - ``even_batches``
+#      - ``dataloader_drop_last``
+#      - ``use_distributed_sampler``
+#    * - :lesson:`ddp_from_scratch`
+#      - ``DistributedDataParallelKwargs``
+#      - ``ddp_bucket_cap_mb``
+#      - ``DDPStrategy``
+#    * - :lesson:`mixed_precision`
+#      - ``mixed_precision="bf16"``
+#      - ``bf16=True``
+#      - ``precision="bf16-mixed"``
+#    * - :lesson:`real_deepspeed`
+#      - ``deepspeed_plugin``
+#      - ``deepspeed``
+#      - ``DeepSpeedStrategy``
+#    * - :lesson:`fsdp`
+#      - ``fsdp_plugin``
+#      - ``fsdp``, ``fsdp_config``
+#      - ``ModelParallelStrategy``
+#    * - :lesson:`tensor_parallel`
+#      - ``parallelism_config``
+#      - ``parallelism_config``
+#      - ``ModelParallelStrategy``
+#    * - :lesson:`fault_tolerance`
+#      - ``save_state``, ``load_state``
+#      - ``train(resume_from_checkpoint=)``
+#      - ``fit(ckpt_path=)``
+#
+# Next, :lesson:`lora` freezes most of a model, and looks at what is left to send.
+#
+# Exercise
+# --------
+# So that all ranks take equally many batches, Accelerate fills the last ones up with repeated
+# samples. Write what its ``gather_for_metrics`` does about that: given this rank's batches and the
+# size of the data set, return each sample once, in order, on every rank.
+
+from everyrank import check, current_device
+
+
+def gather_samples(batches: list[Tensor], size: int) -> Tensor:
+    raise NotImplementedError
+
+
+# %%
+# The check lets Accelerate deal five numbers to two ranks, in batches of two.
+
+
+def test_gather_samples() -> None:
+    from accelerate.data_loader import BatchSamplerShard
+
+    dealt = BatchSamplerShard(BatchSampler(range(5), 2, drop_last=False), N, dist.get_rank())
+    batches = [torch.tensor(batch, device=current_device()) for batch in dealt]
+    result = gather_samples(batches, 5).tolist()
+    assert result == [0, 1, 2, 3, 4], f"the samples are {result}, not 0 to 4"
+
+
+check(test_gather_samples)
+
+# %%
+# .. dropdown:: Solution
+#
+#    Batches are dealt in turn, so gathering them one by one restores the order, and leaves the
+#    repeats at the end.
+#
+#    .. code-block:: python
+#
+#       def gather_samples(batches: list[Tensor], size: int) -> Tensor:
+#           parts = []
+#           for batch in batches:
+#               parts += [torch.empty_like(batch) for _ in range(N)]
+#               dist.all_gather(parts[-N:], batch)
+#           return torch.cat(parts)[:size]
+#
+# .. dropdown:: A plausible wrong answer
+#
+#    One gather at the end puts rank 0's repeat in the middle, so the cut removes a real sample.
+#
+#    .. code-block:: python
+#
+#       def gather_samples(batches: list[Tensor], size: int) -> Tensor:
+#           mine = torch.cat(batches)
+#           parts = [torch.empty_like(mine) for _ in range(N)]
+#           dist.all_gather(parts, mine)
+#           return torch.cat(parts)[:size]

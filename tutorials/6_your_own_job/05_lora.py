@@ -1,0 +1,332 @@
+"""
+LoRA on many ranks
+==================
+
+You fine-tune with LoRA, so almost all of your model is frozen. Does that make the job almost free
+to distribute?
+
+Under DDP it nearly does. Under FSDP the frozen weights still travel in every forward pass, which is
+also why generating text from a sharded model can hang. You will count what each rank holds and
+sends, save the adapters alone, and generate safely. Read :lesson:`fsdp` first.
+"""
+
+# %%
+# An adapter
+# ----------
+# *Low-rank adaptation* (LoRA) freezes a linear layer, and trains two thin matrices beside it, an
+# *adapter*. The first narrows the input to a few numbers, and the second widens them again. The
+# literature calls that narrow width the adapter's rank, but here a rank is always a process. The
+# second matrix starts at zero, so training begins from exactly the model that you had.
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from everyrank import current_device, figures, launch, record, span, tiny
+
+N, NARROW = 2, 4
+
+
+class Adapted(nn.Module):
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.lora_A = nn.Linear(base.in_features, NARROW, bias=False)
+        self.lora_B = nn.Linear(NARROW, base.out_features, bias=False)
+        nn.init.zeros_(self.lora_B.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.lora_B(self.lora_A(x))
+
+
+def make_model(lora: bool = True) -> tiny.Transformer:
+    torch.manual_seed(0)  # Stands for loading pretrained weights, and makes equal adapters.
+    model = tiny.Transformer(width=128, depth=2)
+    if lora:
+        model.requires_grad_(False)
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, nn.Linear):
+                model.set_submodule(name, Adapted(layer))
+    return model
+
+
+WHOLE = sum(p.nbytes for p in make_model(lora=False).parameters())
+ADAPTERS = sum(p.nbytes for p in make_model().parameters() if p.requires_grad)
+print(f"The model has {WHOLE:,} bytes, and its adapters {ADAPTERS:,}: {ADAPTERS / WHOLE:.1%}.")
+
+# %%
+# The ``peft`` library's ``get_peft_model`` does the same to a real model, with these same
+# names. The share is smaller there, because a layer grows with the square of its width
+# and an adapter only with the width.
+#
+# What a rank holds, and what it sends
+# ------------------------------------
+# Neither DDP nor ``fully_shard`` needs to be told about LoRA: both look at ``requires_grad``. But
+# freeze *before* you wrap. DDP lists the gradients that it will wait for when it is built.
+#
+# Our model is to learn two sentences by heart, one on each rank.
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+SENTENCES = ["0: done.", "1: still writing."]
+ROWS = torch.stack([tiny.encode(sentence.ljust(20)) for sentence in SENTENCES])
+
+
+def ddp(model: tiny.Transformer) -> nn.Module:
+    return DistributedDataParallel(model.to(current_device()), gradient_as_bucket_view=True)
+
+
+def fsdp(model: tiny.Transformer) -> nn.Module:
+    mesh = init_device_mesh(current_device().type, (N,))
+    for block in model.blocks.values():
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+def train(model: nn.Module, rows: Tensor, steps: int, name: str = "") -> torch.optim.Optimizer:
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    for step in range(1, steps + 1):
+        with span(name if step == steps else "earlier step"):
+            optimizer.zero_grad()
+            tiny.loss(model(rows[:, :-1]), rows[:, 1:]).backward()
+            optimizer.step()
+    return optimizer
+
+
+def my_rows() -> Tensor:
+    return ROWS.chunk(N)[dist.get_rank()].to(current_device())
+
+
+# %%
+# We count the bytes of a rank's weights, gradients and Adam's two moments, and record the
+# collectives of a step. Predict which of the four jobs communicates least.
+
+JOBS = {
+    "DDP": (ddp, False),
+    "DDP, LoRA": (ddp, True),
+    "FSDP": (fsdp, False),
+    "FSDP, LoRA": (fsdp, True),
+}
+
+
+def bytes_held(name: str) -> int:
+    wrap, lora = JOBS[name]
+    model = wrap(make_model(lora))
+    optimizer = train(model, my_rows(), steps=3, name=name)
+    tensors = [t for p in model.parameters() for t in (p, p.grad) if t is not None]
+    tensors += [s[key] for s in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+    return sum((t.to_local() if isinstance(t, DTensor) else t).nbytes for t in tensors)
+
+
+with record() as timeline:
+    held, _ = launch(lambda: {name: bytes_held(name) for name in JOBS})
+
+
+def bytes_in(kind: str, name: str) -> int:
+    return sum(event.bytes for event in timeline.collectives(kind, rank=0, during=name))
+
+
+reduced = {name: bytes_in("all_reduce", name) + bytes_in("reduce_scatter", name) for name in JOBS}
+gathered = {name: bytes_in("all_gather", name) for name in JOBS}
+
+assert held["DDP"] == N * held["FSDP"] == 4 * WHOLE
+assert held["DDP, LoRA"] == N * held["FSDP, LoRA"] == WHOLE + 4 * ADAPTERS
+assert reduced["DDP"] == reduced["FSDP"] == WHOLE
+assert reduced["DDP, LoRA"] == reduced["FSDP, LoRA"] == ADAPTERS
+assert gathered["FSDP, LoRA"] > gathered["FSDP"] > WHOLE and gathered["DDP, LoRA"] == 0
+
+# %%
+
+fig, (left, right) = figures.subplots(1, 2, figsize=(6.4, 2.6), sharey=True)
+names = list(JOBS)
+gradients, weights = ([sizes[name] / 1e6 for name in names] for sizes in (reduced, gathered))
+left.barh(names, [held[name] / 1e6 for name in names], color="0.55")
+right.barh(names, gradients, color="0.25", label="gradients")
+right.barh(names, weights, left=gradients, color="0.75", label="weights")
+left.set(xlabel="held by a rank (MB)")
+right.set(xlabel="in a step's collectives (MB)")
+left.invert_yaxis()
+right.legend(loc="upper right")
+fig.suptitle("LoRA removes the gradients' traffic, but not the weights'")
+figures.show(
+    fig,
+    alt="Bars for DDP and FSDP, with and without LoRA. LoRA cuts what a rank holds to under a "
+    "third. It cuts DDP's traffic to almost nothing, while FSDP gathers as many weights as before.",
+)
+
+# %%
+# A frozen weight has no gradient and no moments, so it costs a quarter of a trained one. But a
+# layer can't run without it, so FSDP gathers each block for the forward pass, and again for the
+# backward pass, which goes through the frozen layers to reach the adapters before them. For the
+# same reason, most activations are still saved.
+#
+# So with LoRA, use DDP for as long as the frozen model fits on one device. Seven billion weights,
+# frozen in bfloat16, take 14 GB. Training them all with Adam in float32 takes 112 GB.
+#
+# Save the adapters alone
+# -----------------------
+# The frozen weights are on your disk already. ``ignore_frozen_params`` leaves them out of the state
+# dict, and ``full_state_dict`` gathers what remains. That takes collectives, so every rank must
+# ask, even if only rank 0 then calls ``torch.save``.
+
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+STEPS = 30
+
+
+def fine_tune() -> dict[str, Any]:
+    model = fsdp(make_model())
+    train(model, my_rows(), STEPS)
+    options = StateDictOptions(ignore_frozen_params=True, full_state_dict=True)
+    return get_model_state_dict(model, options=options)
+
+
+def with_adapters(adapters: dict[str, Tensor]) -> tiny.Transformer:
+    model = make_model()
+    missing, unexpected = model.load_state_dict(adapters, strict=False)
+    assert not unexpected and not any("lora_" in name for name in missing)
+    return model
+
+
+adapters, _ = launch(fine_tune)
+assert sum(tensor.nbytes for tensor in adapters.values()) == ADAPTERS
+
+# %%
+# ``strict=False`` is needed, and it would as happily load nothing at all, say if every name began
+# with DDP's ``module.``. So look at what it returns, as above. The base model and the adapters
+# together are the model that one process trains.
+
+alone = make_model()
+train(alone, ROWS, STEPS)
+ours, expected = (model(ROWS).softmax(-1) for model in (with_adapters(adapters), alone))
+torch.testing.assert_close(ours, expected, atol=0.01, rtol=0)
+
+# %%
+# Generate without a hang
+# -----------------------
+# You will want to read some samples during training. Generation is a loop of forward passes, one
+# for each token, until the model ends its answer. Here each rank completes its own sentence, up to
+# the full stop.
+
+from everyrank import DeadlockError
+
+
+@torch.no_grad()
+def next_character(model: nn.Module, text: str) -> str:
+    logits = model(tiny.encode(text)[None].to(current_device()))
+    return tiny.decode(logits[0, -1:].argmax(-1))
+
+
+def finished(text: str) -> bool:
+    return text.endswith(".") or len(text) == ROWS.shape[1]
+
+
+def generate(model: nn.Module, text: str) -> str:
+    while not finished(text):
+        text += next_character(model, text)
+    return text
+
+
+def sample(method: Callable[[nn.Module, str], str]) -> str:
+    return method(fsdp(with_adapters(adapters)), f"{dist.get_rank()}:")
+
+
+try:
+    launch(sample, generate, device="cpu")  # A hang may leave an accelerator stuck.
+except DeadlockError as error:
+    print(error)
+else:
+    raise AssertionError("Rank 1 should have been left waiting.")
+
+# %%
+# Every forward pass of a sharded model is a series of all-gathers. Rank 0 has the shorter answer
+# and leaves, with half of the weights that rank 1 needs for its next token. Generating on rank 0
+# alone fails in the same way, at the first token.
+#
+# So all ranks must make the same number of forward passes. A rank that has finished goes on, and
+# throws its results away, until an all-reduce says that all have finished.
+
+
+def on_any_rank(condition: bool) -> bool:
+    count = torch.tensor(int(condition), device=current_device())
+    dist.all_reduce(count)
+    return count.item() > 0
+
+
+def generate_together(model: nn.Module, text: str) -> str:
+    while on_any_rank(not finished(text)):
+        character = next_character(model, text)
+        if not finished(text):
+            text += character
+    return text
+
+
+answers = launch(sample, generate_together)
+assert answers == SENTENCES
+print(answers)
+
+# %%
+# In ``transformers`` this is ``generate(..., synced_gpus=True)``, which every rank must call. It is
+# safe but slow, since every token gathers the whole model. For more than a few samples, save the
+# adapters and generate in another job.
+#
+# This is the last lesson. From here, :doc:`/finetune` applies all this to a pretrained model and
+# your own conversations, and :doc:`/parallelism` helps you to choose a method for a larger one.
+#
+# Exercise
+# --------
+# Prompts seldom divide evenly among the ranks. Return the answers to this rank's prompts, however
+# many the other ranks have.
+
+from everyrank import check
+
+
+def generate_all(model: nn.Module, prompts: list[str]) -> list[str]:
+    raise NotImplementedError
+
+
+# %%
+# In the check, rank 0 has two prompts and rank 1 has one.
+
+
+def test_generate_all() -> None:
+    wanted = [SENTENCES, SENTENCES[:1]][dist.get_rank()]
+    result = generate_all(fsdp(with_adapters(adapters)), [sentence[:2] for sentence in wanted])
+    assert result == wanted, f"the answers are {result}, not {wanted}"
+
+
+check(test_generate_all)
+
+# %%
+# .. dropdown:: Solution
+#
+#    A rank that has run out of prompts joins in with one that is finished already.
+#
+#    .. code-block:: python
+#
+#       def generate_all(model: nn.Module, prompts: list[str]) -> list[str]:
+#           answers = []
+#           while on_any_rank(len(answers) < len(prompts)):
+#               prompt = prompts[len(answers)] if len(answers) < len(prompts) else "."
+#               answers.append(generate_together(model, prompt))
+#           return answers[: len(prompts)]
+#
+# .. dropdown:: A plausible wrong answer
+#
+#    Stopping when the first rank runs out avoids the hang, and silently drops the other ranks' last
+#    prompts.
+#
+#    .. code-block:: python
+#
+#       def generate_all(model: nn.Module, prompts: list[str]) -> list[str]:
+#           answers = []
+#           while not on_any_rank(len(answers) == len(prompts)):
+#               answers.append(generate_together(model, prompts[len(answers)]))
+#           return answers
