@@ -44,6 +44,8 @@ def is_chat(path: Path, text: str) -> bool:
 
 
 def parse(line: str) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise ValueError(f"it begins a JSON array. Put each conversation on a line, like {SHAPE}")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
@@ -53,8 +55,10 @@ def parse(line: str) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get("messages"), list):
         raise ValueError(f'it has no list of "messages". Each line must be like {SHAPE}')
     for number, message in enumerate(record["messages"], 1):
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise ValueError(f'message {number} needs a "role", one of: {", ".join(ROLES)}.')
+        role = message.get("role") if isinstance(message, dict) else None
+        if str(role).strip().lower() not in ROLES:
+            raise ValueError(f'message {number} needs a "role" from {ROLES}, not {role!r}.')
+        message["role"] = str(role).strip().lower()
         if not isinstance(message.get("content"), str):
             raise ValueError(f'message {number} needs a string as its "content".')
         if message["role"] == "assistant" and not message["content"].strip():

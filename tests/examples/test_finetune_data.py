@@ -56,8 +56,8 @@ def test_a_template_that_cannot_be_used_is_refused(template, said):
     [
         ('{"messages": [', "no JSON at column 15"),
         ('{"prompt": "a", "completion": "b"}', 'no list of "messages"'),
-        (f"[{line('a', 'b')}]", 'no list of "messages"'),
-        (line("a", "b", roles=("user", "gpt")), 'message 2 needs a "role"'),
+        (f"[{line('a', 'b')}]", "begins a JSON array"),
+        (line("a", "b", roles=("user", "gpt")), "message 2 needs a .role.*not 'gpt'"),
         (line("a", None), "message 2 needs a string"),
         (line("a", " "), "message 2, the assistant's, is empty"),
         (line("a"), "needs a message of the assistant's"),
@@ -80,9 +80,10 @@ def test_long_conversations_are_cut_or_left_out_and_the_length_that_holds_them_i
         data.hold_out(read(text, length=8)[0], 1)
 
 
-def test_a_file_from_windows_reads_as_a_clean_one(tmp_path):
+def test_a_file_typed_on_windows_reads_as_a_clean_one(tmp_path):
     path = tmp_path / "chats.jsonl"
-    path.write_text(conversations() + "\n", encoding="utf-8-sig", newline="\r\n")
+    typed = conversations().replace('"assistant"', '"Assistant "') + "\n"
+    path.write_text(typed, encoding="utf-8-sig", newline="\r\n")
     saved, clean = (read(text)[0] for text in (data.read_text(path), conversations()))
     assert [each.labels.tolist() for each in saved] == [each.labels.tolist() for each in clean]
 

@@ -58,9 +58,9 @@ ADAPTERS = sum(p.nbytes for p in make_model().parameters() if p.requires_grad)
 print(f"The model has {WHOLE:,} bytes, and its adapters {ADAPTERS:,}: {ADAPTERS / WHOLE:.1%}.")
 
 # %%
-# The ``peft`` library's ``get_peft_model`` does the same to a real model, with these same
-# names. The share is smaller there, because a layer grows with the square of its width
-# and an adapter only with the width.
+# The ``peft`` library's ``get_peft_model`` does the same to a real model, and also calls
+# the two matrices ``lora_A`` and ``lora_B``. The share is smaller there, because a layer grows with
+# the square of its width, and an adapter only with the width.
 #
 # What a rank holds, and what it sends
 # ------------------------------------
