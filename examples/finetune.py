@@ -287,7 +287,8 @@ def restore(folder: Path, model: Any, optimizer: torch.optim.Optimizer, lora: bo
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         sys.exit(
-            f"error: the checkpoint {folder} is damaged, incomplete or another model's: {cause}\n"
+            f"error: the checkpoint {folder} is damaged, incomplete or another model's: "
+            f"{cause!r}\n"
             "Put back a whole copy of it, or begin again with another --out."
         )
     states.set_state_dict(
@@ -345,6 +346,11 @@ def finetune(flags: argparse.Namespace, text: str) -> None:
     # bfloat16 would round a small update away, so only frozen weights are kept in it.
     dtype = torch.bfloat16 if lora and flags.bf16 else torch.float32
     model, tokenizer = load_pretrained(flags.model, dtype)
+    if hasattr(model, "peft_config"):
+        sys.exit(
+            f"error: --model {flags.model} holds adapters. Resume their run, or make a model of "
+            "them with peft's merge_and_unload."
+        )
     if data.is_chat(flags.text, text):
         examples, notes = data.chat_examples(text, tokenizer, flags)
         say("\n".join([f"{len(examples):,} conversations; the assistant's part is learnt", *notes]))

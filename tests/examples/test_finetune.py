@@ -186,6 +186,11 @@ def test_a_run_keeps_its_settings(run, tmp_path):
     assert files(out) == before
 
 
+def test_exported_adapters_are_refused_as_a_model(run, tmp_path):
+    assert not run(tmp_path / "first", "--steps=1", "--lora=2")
+    assert "holds adapters" in run(tmp_path / "second", f"--model={tmp_path / 'first/model'}")
+
+
 def test_a_last_update_that_diverges_is_an_error_and_a_lower_rate_then_works(run, tmp_path):
     assert "diverged" in run(tmp_path, "--steps=1", "--lr=1e10")
     assert os.listdir(tmp_path) == ["run.json"]
