@@ -24,9 +24,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, Dataset
 
 try:
-    import accelerator  # your own copy, beside this file
+    from accelerator import current_device, init_distributed  # your own copy, beside this file
 except ImportError:
-    from everyrank import accelerator
+    from everyrank import current_device, init_distributed
 
 IGNORED, LONGEST = -100, 128
 
@@ -132,7 +132,7 @@ def backward(model: Any, inputs: Tensor, targets: Tensor, flags: argparse.Namesp
 
 @torch.no_grad()
 def evaluate(model: nn.Module, samples: list[str], flags: argparse.Namespace) -> float:
-    device = accelerator.current_device()
+    device = current_device()
     sums = torch.zeros(2, device=device)
     # Ranks make equally many forward passes, as a sharded model needs. A filler has no targets.
     fillers = ["\n"] * (-len(samples) % dist.get_world_size())
@@ -173,7 +173,7 @@ def restore(path: Path, model: nn.Module, scheduler: LambdaLR) -> None:
 
 def main() -> None:
     flags = parse_flags()
-    device = accelerator.init_distributed()
+    device = init_distributed()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if flags.batch_size % ranks:
         sys.exit(f"error: --batch-size must be a multiple of the {ranks} ranks.")

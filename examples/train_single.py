@@ -21,9 +21,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, Dataset
 
 try:
-    import accelerator  # your own copy, beside this file
+    from accelerator import current_device  # your own copy, beside this file
 except ImportError:
-    from everyrank import accelerator
+    from everyrank import current_device
 
 IGNORED, LONGEST = -100, 128
 
@@ -126,7 +126,7 @@ def backward(model: Any, inputs: Tensor, targets: Tensor, flags: argparse.Namesp
 
 @torch.no_grad()
 def evaluate(model: nn.Module, samples: list[str], flags: argparse.Namespace) -> float:
-    device = accelerator.current_device()
+    device = current_device()
     sums = torch.zeros(2, device=device)
     model.eval()
     for inputs, targets in DataLoader(Bytes(samples), flags.micro_batch, collate_fn=pad):
@@ -161,7 +161,7 @@ def restore(path: Path, model: nn.Module, scheduler: LambdaLR) -> None:
 
 def main() -> None:
     flags = parse_flags()
-    device = accelerator.current_device()
+    device = current_device()
     logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)
 
     samples = read_samples(flags.text)

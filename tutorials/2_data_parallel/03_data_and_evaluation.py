@@ -339,11 +339,38 @@ print("Two samples on three ranks: exact again.")
 # metric that sorts the predictions, such as a median or the area under a ROC curve, has no such
 # sums: gather the predictions themselves (:lesson:`object_collectives`).
 #
-# We evaluated the plain model, which after training is ``ddp.module``. If the model has buffers,
-# such as BatchNorm's statistics, the wrapper's forward pass can broadcast them, and a rank that has
-# fewer batches, or none, can miss that collective and hang the job. Broadcast them yourself, once,
-# beforehand, so that all ranks score the same model. On an accelerator, the shape of a batch can
-# also change the rounding, and with it a prediction that is nearly a tie.
+# **A sharded model needs one thing more.** Under FSDP2 every forward pass is a collective, so a
+# rank with fewer batches leaves the others waiting for ever. Make the shares equal, with fillers
+# that count for nothing. Here a filler is a sample whose label is -1.
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+
+@torch.no_grad()
+def evaluate_sharded() -> Tensor:
+    device, ranks = current_device(), dist.get_world_size()
+    fully_shard(model.eval(), mesh=init_device_mesh(device.type, (ranks,)))
+    samples = [*zip(*test_set.tensors, strict=True)]
+    samples += [(samples[0][0], torch.tensor(-1))] * (-len(samples) % ranks)
+    share = [torch.stack(part) for part in zip(*samples[dist.get_rank() :: ranks], strict=True)]
+    counts = torch.zeros(9, dtype=torch.int64, device=device)
+    for x, y in DataLoader(TensorDataset(*share), batch_size=4):
+        pairs = 3 * y.to(device) + model(x.to(device)).argmax(dim=1)
+        counts += torch.bincount(pairs[pairs >= 0], minlength=9)
+    dist.all_reduce(counts)
+    return counts.view(3, 3)
+
+
+assert all(torch.equal(matrix, truth) for matrix in launch(evaluate_sharded, world_size=3))
+print("Sharded over three ranks: exact again.")
+
+# %%
+# Before that we evaluated the plain model, which after training is ``ddp.module``. If the model has
+# buffers, such as BatchNorm's statistics, the wrapper's forward pass can broadcast them, and a rank
+# that has fewer batches, or none, can miss that collective and hang the job. Broadcast them
+# yourself, once, beforehand, so that all ranks score the same model. On an accelerator, the shape
+# of a batch can also change the rounding, and with it a prediction that is nearly a tie.
 #
 # Takeaways
 # ---------

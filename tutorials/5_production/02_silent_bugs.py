@@ -353,7 +353,8 @@ for ranks in (1, 2, 7, 12):
 # %%
 # One model has four scores. On a large test set the error is small, but so are the differences
 # between models that people report. Give each rank every n-th sample, with no padding, and reduce
-# a sum and a count. Unequal shares are safe as long as the loop over them holds no collective.
+# a sum and a count. Unequal shares are safe as long as the loop over them holds no collective. A
+# sharded model's does, and :lesson:`port_your_script` has the recipe for that.
 
 
 @torch.no_grad()
@@ -409,6 +410,7 @@ figures.show(
 # - Turn randomness off for the comparison, and test separately that it differs between ranks.
 #
 # Next, :lesson:`testing_on_any_device` turns this habit into a test suite.
+# :doc:`everyrank compare </compare>` applies it to a whole script.
 #
 # Exercise
 # --------

@@ -350,7 +350,8 @@ figures.show(
 # :doc:`The planner's page </plan>` explains its answer. If a job has failed already,
 # :doc:`/troubleshooting` goes from the moment of the error to its cause.
 #
-# :doc:`/parallelism` helps you to choose a method when no cure on one device is enough.
+# :doc:`/parallelism` helps you to choose a method when no cure on one device is enough. Next,
+# :lesson:`port_your_script` takes a whole script to many ranks.
 #
 # Exercise
 # --------

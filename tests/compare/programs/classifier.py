@@ -75,7 +75,7 @@ class Model(nn.Module):
             self.gate.weight = self.head.weight
         self.first.requires_grad_(not (on("frozen") or (on("port_frozen") and ranks > 1)))
         self.register_buffer("seen", torch.zeros(8))
-        for name in {"alpha", "beta", "gamma", "delta", "kappa"} if on("set") else ():
+        for name in set("abcdefghij") if on("set") else ():
             self.register_buffer(name, torch.tensor(float(sum(name.encode()))))
 
     def forward(self, x):
