@@ -60,7 +60,8 @@ def _explain(
             "Each clips a part of the gradient. Add up the squares over all ranks first."
         )
     elif factor is not None:
-        _explain_factor(pair, verdict, factor)
+        unclipped = [f for f in _before_clipping(pair, index) if abs(f - 1) >= abs(factor - 1)]
+        _explain_factor(pair, verdict, [*unclipped, factor][0])
     elif drawn:
         verdict.status, verdict.twins = UNKNOWN, 1
         verdict.cause = (
@@ -139,20 +140,23 @@ def _kept_old_gradient(pair: Pair, index: int, found: dict[str, Vector]) -> bool
     return bool(fresh) and not pair.tolerance.gaps(index, "gradient", fresh)
 
 
+def _before_clipping(pair: Pair, index: int) -> list[float]:
+    """Each rank's norm over the reference's, if they clip alike."""
+    wanted = pair.one.steps[index].clips
+    if len(wanted) != 1 or not wanted[0][1]:
+        return []
+    clips = [step.clips[0] for step in pair.at(index) if len(step.clips) == 1]
+    return [norm / wanted[0][1] for limit, norm in clips if limit == wanted[0][0]]
+
+
 def _hidden_by_clipping(pair: Pair, index: int) -> Verdict | None:
     """Clipping cancels a wrong factor, but only until the gradient has fallen below the limit."""
-    wanted = pair.one.steps[index].clips
-    for step in pair.at(index):
-        if (
-            len(step.clips) == len(wanted) == 1
-            and step.clips[0][0] == wanted[0][0]
-            and wanted[0][1]
-        ):
-            factor = step.clips[0][1] / wanted[0][1]
-            if abs(factor - 1) > max(0.01, pair.tolerance.share(index)):
-                headline = f"{pair.when(index)}, the gradient before clipping"
-                verdict = Verdict(DIFFERENT, headline, twins=2)
-                _explain_factor(pair, verdict, factor)
-                verdict.evidence += " Clipping hides that for now."
-                return verdict
+    for factor in _before_clipping(pair, index):
+        if abs(factor - 1) > max(0.01, pair.tolerance.share(index)):
+            verdict = Verdict(
+                DIFFERENT, f"{pair.when(index)}, the gradient before clipping", twins=2
+            )
+            _explain_factor(pair, verdict, factor)
+            verdict.evidence += " Clipping hides that for now."
+            return verdict
     return None
