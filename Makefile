@@ -26,8 +26,8 @@ NEEDS.lesson-hangs := py-spy
 NEEDS.lesson-real_deepspeed := deepspeed pyarrow
 LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
 NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
-NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-gallery
-NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton sphinx-design
+NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-design sphinx-gallery
+NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton
 # After the checkers come the packages whose types mypy reads.
 NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client lightning nbclient nbformat peft sphinx transformers
 NEEDS.test := $(NEEDS.docs) nbval pytest-xdist peft
@@ -35,7 +35,7 @@ NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat
 NEEDS.test-package := hatchling nbformat
-NEEDS.test-site := nbformat playwright
+NEEDS.test-site := jupyterlab nbformat playwright
 NEEDS.bench := accelerate deepspeed peft pyarrow torchvision transformers
 
 BIN := .venv/bin
@@ -58,7 +58,7 @@ notebooks_of = $(foreach name,$(1),notebooks/*/[0-9][0-9]_$(name).ipynb)
 ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \
   $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.fallbacks
 
-.PHONY: needs-for-ci help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks docs serve bench
+.PHONY: needs-for-ci help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks pages docs serve bench
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -69,9 +69,9 @@ run: $(HAVE)/$(if $(NEEDS.lesson-$(LESSON)),lesson-$(LESSON),everyrank) ## Run a
 	@EVERYRANK_FIGURES="$${EVERYRANK_FIGURES:-build/figures/$(or $(LESSON),ddp_basics)}" \
 	$(BIN)/python -m everyrank run "$(or $(LESSON),ddp_basics)"
 
-lab: $(HAVE)/lab ## Open the notebooks in JupyterLab
-	@# Served from here, because notebooks link to pages in docs/.
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks .
+lab: $(HAVE)/lab ## Open the course in JupyterLab, on its welcome page
+	@# Served from here, because pages link to files outside notebooks/.
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/welcome.ipynb .
 
 test: lint $(HAVE)/test ## Run lint, types, unit tests and all notebooks
 	$(BIN)/python -m tools.notebooks --check
@@ -111,6 +111,9 @@ lint: $(HAVE)/lint ## Run ruff, mypy and import-linter only
 
 notebooks: $(HAVE)/notebooks ## Regenerate notebooks/ from tutorials/ (LESSON=name for one)
 	$(BIN)/python -m tools.notebooks $(LESSON)
+
+pages: $(HAVE)/notebooks ## Regenerate the welcome page, and notebooks/docs/ from docs/
+	$(BIN)/python -m tools.pages
 
 docs: $(HAVE)/docs ## Build the site in docs/_build/html
 	@# Read every page afresh: Sphinx would not repeat a warning about an unchanged one.

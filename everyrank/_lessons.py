@@ -10,6 +10,9 @@ from pathlib import Path
 _PACKED = Path(__file__).resolve().parent / "_course"
 ROOT = _PACKED if _PACKED.is_dir() else _PACKED.parents[1]
 
+# Under ROOT: the page that a reader opens first, and the Markdown made from docs/.
+WELCOME, PAGES = Path("notebooks/welcome.ipynb"), Path("notebooks/docs")
+
 # How the verdict on an exercise begins.
 OPEN, WRONG, SOLVED = "This exercise is still open", "Not yet", "Solved"
 

@@ -6,6 +6,7 @@ made it. A group on the CPU passes if there were too few devices for it, or if i
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
@@ -71,7 +72,7 @@ def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
     (log := item.config.stash[_LOG]).write_text("")
     yield
     groups = [json.loads(line) for line in log.read_text().splitlines()]
-    notebook, lesson = item.parent, item.path.stem.partition("_")[2]
+    notebook, lesson = item.parent, re.sub(r"^\d+_", "", item.path.stem)
     source = item.cell.source if hasattr(item, "cell") else ""
     notebook.stash[_USED] = bool(groups) or notebook.stash.get(_USED, False)
     if sizes := [group["size"] for group in groups if fell_back(group, lesson, source)]:

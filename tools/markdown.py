@@ -21,7 +21,15 @@ from sphinx.util.docutils import docutils_namespace
 from sphinx.util.nodes import split_explicit_title
 from sphinx_gallery import py_source_parser
 
-from everyrank._lessons import Lesson, LessonError, all_lessons, find_lesson, first_heading
+from everyrank._lessons import (
+    PAGES,
+    WELCOME,
+    Lesson,
+    LessonError,
+    all_lessons,
+    find_lesson,
+    first_heading,
+)
 
 _CODE_ROLES = ("func", "class", "meth", "mod", "attr", "data", "exc", "obj")
 _LINK_ROLES = ("lesson", "doc", "ref")
@@ -44,7 +52,7 @@ def cells(lesson: Lesson) -> list[tuple[str, str]]:
             if source.strip():
                 code.append(source)
                 rst += f".. {_CODE_CELL}\n\n"
-    markdown = _Writer(lesson).blocks(_parse(rst, lesson.script).children)
+    markdown = _LessonWriter(lesson).blocks(_parse(rst, lesson.script).children)
     result = []
     for prose, source in zip(markdown.split("\0"), [*code, ""], strict=True):
         result += [("markdown", prose.strip()), ("code", source)]
@@ -98,11 +106,11 @@ def _parse(rst: str, script: Path) -> nodes.document:
             raise LessonError(f"{error}\n{_HELP}") from None
 
 
-class _Writer:
-    """Markdown for each kind of docutils node that lessons may use."""
+class Writer:
+    """Markdown for each kind of docutils node that lessons and pages share."""
 
-    def __init__(self, lesson: Lesson) -> None:
-        self.lesson = lesson
+    def __init__(self, source: Path) -> None:
+        self.source = source
         self.depth = 0
 
     def blocks(self, children: Iterable[nodes.Node]) -> str:
@@ -179,13 +187,13 @@ class _Writer:
             case "#text" if "`" in node.astext():
                 raise self.error(node, f"leftover reST in {node.astext()!r}; markup cannot nest")
             case "#text":
-                return _escape(node.astext())
+                return escape(node.astext())
             case "emphasis":
                 return f"*{self.inlines(node)}*"
             case "strong":
                 return f"**{self.inlines(node)}**"
             case "literal":
-                return _code(node.astext())
+                return code_span(node.astext())
             case "math":
                 return f"${node.astext()}$"
             case "reference" if "refuri" in node:
@@ -194,11 +202,27 @@ class _Writer:
                 return self.inlines(node)
             case "target":
                 return self.inlines(node)
-            case "inline" if "role" in node:
-                return self.role(node)
             case "title_reference":
                 raise self.error(node, f"write ``{node.astext()}`` with two backticks")
         raise self.error(node, f"a notebook cannot show a reST {node.tagname}")
+
+    def error(self, node: nodes.Node, message: str) -> LessonError:
+        line = next(filter(None, (get_source_line(inner)[1] for inner in node.findall())), None)
+        if line and isinstance(node, nodes.comment):  # Docutils gives the line after a comment.
+            line -= node.astext().count("\n") + 1
+        return LessonError(f"{self.source}:{line}: {message}\n{_HELP}")
+
+
+class _LessonWriter(Writer):
+    """Adds the roles, which on a page Sphinx resolves."""
+
+    def __init__(self, lesson: Lesson) -> None:
+        super().__init__(lesson.script)
+        self.lesson = lesson
+
+    def inline(self, node: Any) -> str:
+        is_role = node.tagname == "inline" and "role" in node
+        return self.role(node) if is_role else super().inline(node)
 
     def role(self, node: Any) -> str:
         explicit, title, target = split_explicit_title(node.astext())
@@ -206,13 +230,15 @@ class _Writer:
             if not explicit:
                 title = target.rpartition(".")[2] if target[0] == "~" else target.lstrip("!.")
                 title += "()" * (node["role"] in ("func", "meth") and not title.endswith(")"))
-            return _code(title)
+            return code_span(title)
         try:
             path, heading = self.destination(node["role"], target)
         except LessonError as error:
             raise self.error(node, str(error)) from None
         link = Path(os.path.relpath(path, self.lesson.notebook.parent)).as_posix()
-        return f"[{_escape(title) if explicit else heading.replace('``', '`')}]({link})"
+        if node["role"] == "ref" and path.suffix == ".md":
+            link += f"#{nodes.make_id(target)}"
+        return f"[{escape(title) if explicit else heading.replace('``', '`')}]({link})"
 
     def destination(self, role: str, target: str) -> tuple[Path, str]:
         """Return the file that a link leads to, and the heading there."""
@@ -224,8 +250,8 @@ class _Writer:
             page = root / "docs" / f"{target[1:]}.rst"
             if not target.startswith("/") or not page.is_file():
                 raise LessonError(f"no page {target!r}: write :doc:`/api` for docs/api.rst")
-            return page, first_heading(page.read_text(encoding="utf-8"), page)
-        texts = {page: page.read_text(encoding="utf-8") for page in root.glob("docs/*.rst")}
+            return _readable(page), first_heading(page.read_text(encoding="utf-8"), page)
+        texts = {_readable(x): x.read_text(encoding="utf-8") for x in root.glob("docs/*.rst")}
         for lesson in all_lessons(root).values():
             texts[lesson.notebook] = re.sub(r"(?m)^# ?", "", lesson.read())
         for path, text in texts.items():
@@ -234,14 +260,13 @@ class _Writer:
                 return path, first_heading(rest, path)
         raise LessonError(f"no page or lesson has the label {target!r}")
 
-    def error(self, node: nodes.Node, message: str) -> LessonError:
-        line = get_source_line(node)[1]
-        if line and isinstance(node, nodes.comment):  # Docutils gives the line after a comment.
-            line -= node.astext().count("\n") + 1
-        return LessonError(f"{self.lesson.script}:{line}: {message}\n{_HELP}")
+
+def _readable(page: Path) -> Path:
+    """Return what tools/pages.py makes of a page in docs/."""
+    return page.parents[1] / (WELCOME if page.stem == "index" else PAGES / f"{page.stem}.md")
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     text = re.sub(r"[\\*\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
     # Jupyter looks for mathematics before it reads Markdown's escapes, but not across elements.
     return text.replace("<", "&lt;").replace("$", "<span>$</span>")
@@ -251,7 +276,7 @@ def _backticks(text: str, at_least: int) -> str:
     return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
+def code_span(text: str) -> str:
     fence, space = _backticks(text, 1), " " * ("`" in text)
     return f"{fence}{space}{text}{space}{fence}"
 

@@ -1,8 +1,10 @@
 """Make notebooks/ from tutorials/, or check that the two agree.
 
 python -m tools.notebooks            # execute every lesson and write its notebook
-python -m tools.notebooks NAME ...   # only these lessons; no other file is touched
+python -m tools.notebooks NAME ...   # only these lessons; no other lesson is touched
 python -m tools.notebooks --check    # compare without executing
+
+Each also makes or checks the welcome page and notebooks/docs/, as tools/pages.py does.
 """
 
 import argparse
@@ -22,18 +24,15 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbformat import NotebookNode, v4
 
-from everyrank._lessons import ROOT, Lesson, LessonError, all_lessons, find_lesson
-from tools import ENVIRONMENT
+from everyrank._lessons import ROOT, WELCOME, Lesson, LessonError, all_lessons, find_lesson
+from tools import ENVIRONMENT, METADATA, pages
 from tools.exercises import trials
 from tools.markdown import cells
+from tools.welcome import guides
 
-# No Python version here: it would differ between authors.
-_METADATA = {
-    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
-    "language_info": {"name": "python", "pygments_lexer": "ipython3"},
-}
 # A notebook may be downloaded alone, so this comes before its first import.
 _SETUP = """\
+# Run this cell first. It only checks that everyrank, the course's package, is installed.
 try:
     import everyrank
 except ModuleNotFoundError:
@@ -51,7 +50,7 @@ def build(lesson: Lesson) -> None:
     for number, (kind, source) in enumerate(_cells(lesson)):
         notebook.cells.append(new_cell[kind](source, id=f"cell-{number}"))
     _execute(notebook, lesson)
-    notebook.metadata = nbformat.from_dict(_METADATA)
+    notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = _merge_streams(cell.outputs)
@@ -71,9 +70,14 @@ def check(root: Path = ROOT) -> list[str]:
         f"  Edit only {lesson.script.relative_to(root)}, "
         f"then run: make notebooks LESSON={lesson.name}"
         for lesson in lessons
-        if (problem := _problem(lesson))
+        if (problem := _problem(lesson.notebook, lesson))
     ]
-    stored = set(root.glob("notebooks/**/*.ipynb"))
+    problems += [
+        f"{guide.relative_to(root)} {problem}\n  It is written by hand: mend it, and run it afresh"
+        for guide in guides(root)
+        if (problem := _problem(guide))
+    ]
+    stored = set(root.glob("notebooks/**/*.ipynb")) - {root / WELCOME, *guides(root)}
     for path in sorted(stored - {lesson.notebook for lesson in lessons}):
         if path.parent.name != ".ipynb_checkpoints":
             problems.append(f"{path.relative_to(root)} has no script: move or delete it")
@@ -127,7 +131,7 @@ def _merge_streams(outputs: list[NotebookNode]) -> list[NotebookNode]:
 
 def _fault(cell: NotebookNode) -> str | None:
     """Say why a code cell is unfit to be stored, if it is."""
-    where = f"the cell that begins {cell.source.splitlines()[0]!r}"
+    where = f"the cell that begins {''.join(cell.source.splitlines()[:1])!r}"
     if cell.execution_count is None:
         return f"{where} was not executed"
     if cell.metadata.get("tags") or _NBVAL_MARKER.search(cell.source):
@@ -142,20 +146,25 @@ def _fault(cell: NotebookNode) -> str | None:
     return None
 
 
-def _problem(lesson: Lesson) -> str | None:
-    if not lesson.notebook.is_file():
+def _problem(path: Path, lesson: Lesson | None = None) -> str | None:
+    """Say what is wrong with a lesson's notebook, or with a guide, which has no script."""
+    if not path.is_file():
         return "is missing"
     try:
-        notebook = nbformat.read(lesson.notebook, as_version=4)
+        notebook = nbformat.read(path, as_version=4)
     except (ValueError, nbformat.ValidationError) as error:
         return f"cannot be read: {error}"
     stored = [(cell.cell_type, cell.source) for cell in notebook.cells]
-    for number, (old, new) in enumerate(itertools.zip_longest(stored, _cells(lesson)), 1):
+    wanted = _cells(lesson) if lesson else stored
+    for number, (old, new) in enumerate(itertools.zip_longest(stored, wanted), 1):
         if old != new:
             return f"differs from its script in cell {number}: {(new or old)[1][:60]!r}"
     for cell in notebook.cells:
         if cell.cell_type == "code" and (fault := _fault(cell)):
             return f"is not valid: {fault}"
+    code = [source for kind, source in stored if kind == "code"]
+    if code and not re.search(r"(?m)(^| )# \w", code[0]):
+        return "needs a comment in its first code cell, to say what that cell is for"
     return None
 
 
@@ -167,13 +176,14 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
     if options.check:
-        if problems := check():
+        if problems := check() + pages.check():
             raise LessonError("\n".join(problems))
-        print(f"{len(all_lessons())} notebooks match their scripts")
+        print(f"{len(all_lessons())} notebooks match their scripts, and the pages their sources")
         return
     for lesson in [find_lesson(name) for name in options.names or all_lessons()]:
         build(lesson)
         print(f"wrote {lesson.notebook.relative_to(ROOT)}", flush=True)
+    pages.update()
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """``everyrank copy DIR``: the notebooks, for a reader to work in."""
 
 import argparse
+import os
+import posixpath
 import re
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank._lessons import ROOT, all_lessons
+from everyrank._lessons import PAGES, ROOT, WELCOME, all_lessons
+
+_NOTEBOOKS = ROOT / "notebooks"
+_LINK = re.compile(rb"\]\((?!/)([\w./-]+)[#)]")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -35,23 +40,55 @@ def main(argv: Sequence[str]) -> int:
     if kept:
         print("These differ from the course's and were kept. Rename one to get a fresh copy:")
         print("".join(f"  {path}\n" for path in kept), end="")
-    print(f"Open them with JupyterLab (pip install jupyterlab): jupyter lab {shlex.quote(name)}")
+    welcome = shlex.quote(str(folder / WELCOME.name))
+    print(f"Open the welcome page with JupyterLab (pip install jupyterlab): jupyter lab {welcome}")
     return 0
 
 
 def _files() -> dict[str, bytes]:
+    """Return the content of each file, by its place in the copy."""
     files = {}
-    for lesson in all_lessons().values():
-        content = lesson.notebook.read_bytes()
-        for page in re.findall(rb"\]\(\.\./\.\./(docs/\w+\.rst)\)", content):
-            files[page.decode()] = (ROOT / page.decode()).read_bytes()
-        # The pages go inside the folder, where Jupyter can reach them.
-        content = content.replace(b"](../../docs/", b"](../docs/")
-        files[f"{lesson.part}/{lesson.notebook.name}"] = content
+    lessons = [lesson.notebook for lesson in all_lessons().values()]
+    # Following links, not listing folders, leaves behind what a reader has added to a clone.
+    waiting = [*lessons, ROOT / WELCOME]
+    for source in waiting:
+        content = _original(source).read_bytes()
+        if source.suffix in (".ipynb", ".md"):
+            for link in dict.fromkeys(_LINK.findall(content)):
+                target = Path(os.path.normpath(source.parent / link.decode()))
+                if not _original(target).is_file():
+                    continue
+                if not target.is_relative_to(_NOTEBOOKS):
+                    moved = posixpath.relpath(
+                        _place(target), posixpath.dirname(_place(source)) or "."
+                    )
+                    content = content.replace(b"](" + link, b"](" + moved.encode())
+                if target not in waiting:
+                    waiting.append(target)
+                # Copies have always held the reST of the pages that lessons link to.
+                if source in lessons and target.parent == ROOT / PAGES:
+                    rst = f"docs/{target.stem}.rst"
+                    files[rst] = (ROOT / rst).read_bytes()
+        files[_place(source)] = content
     for example in sorted((ROOT / "examples").rglob("*.*")):
         if "__pycache__" not in example.parts and not example.name.startswith("."):
             files[example.relative_to(ROOT).as_posix()] = example.read_bytes()
     return files
+
+
+def _original(path: Path) -> Path:
+    """Find a file by its path in a clone. A wheel has the package around the course, not in it."""
+    in_package = path.is_relative_to(ROOT / "everyrank")
+    return Path(__file__).parents[2] / path.relative_to(ROOT) if in_package else path
+
+
+def _place(path: Path) -> str:
+    """Say where a file goes. All go inside the folder, where Jupyter can reach them."""
+    if path.is_relative_to(_NOTEBOOKS):
+        return path.relative_to(_NOTEBOOKS).as_posix()
+    if path.is_relative_to(ROOT / "examples"):
+        return path.relative_to(ROOT).as_posix()
+    return f"docs/{path.name}"
 
 
 def _create(path: Path, content: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from importlib import metadata
@@ -28,7 +29,7 @@ def test_run_suggests_a_name(capsys):
 
 def test_copy_keeps_edits_and_restores_what_is_missing(tmp_path, capsys):
     assert main(["copy", str(tmp_path / "new folder")]) == 0
-    edited, deleted, linked, *others = sorted(tmp_path.rglob("*.ipynb"))
+    edited, deleted, linked, *others = sorted(tmp_path.glob("*/*/*.ipynb"))
     assert len(others) + 3 == len(all_lessons())
     original = deleted.read_bytes()
     edited.write_text("my answers")
@@ -59,19 +60,11 @@ def test_copy_leaves_no_half_file_when_the_disk_fills(tmp_path):
     assert not any(map(Path.is_file, tmp_path.rglob("*")))
 
 
-@pytest.mark.parametrize("copied", [False, True])
-def test_the_links_in_notebooks_lead_to_files_that_jupyter_serves(tmp_path, copied):
-    served = tmp_path if copied else ROOT
-    main(["copy", str(tmp_path)])
-    targets = [
-        (notebook.parent / link).resolve()
-        for notebook in served.glob("*/*.ipynb" if copied else "notebooks/*/*.ipynb")
-        for cell in json.loads(notebook.read_bytes())["cells"]
-        if cell["cell_type"] == "markdown"
-        for link in re.findall(r"\]\(([\w./]+\.(?:ipynb|rst))\)", "".join(cell["source"]))
-    ]
-    assert {path.suffix for path in targets} == {".ipynb", ".rst"}
-    assert [path for path in targets if not (path.is_file() and served in path.parents)] == []
+def test_copy_says_how_to_open_the_welcome_page(tmp_path, capsys):
+    assert main(["copy", str(tmp_path / "new folder")]) == 0
+    *command, page = shlex.split(capsys.readouterr().out.rpartition(": ")[2])
+    assert command == ["jupyter", "lab"]
+    assert Path(page).read_bytes() == (ROOT / "notebooks/welcome.ipynb").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -115,6 +108,7 @@ def test_an_old_torch_is_named_before_anything_trips_on_it(tmp_path, words):
 def test_a_notebook_without_the_helper_says_how_to_install_it(tmp_path):
     cells = json.loads(find_lesson("ddp_basics").notebook.read_bytes())["cells"]
     first = "".join(next(cell for cell in cells if cell["cell_type"] == "code")["source"])
+    assert first.startswith("# Run this cell first. It only checks")
     bare = [sys.executable, "-I", "-S", "-c", first]
     done = subprocess.run(bare, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "%pip install" in done.stderr.splitlines()[-1]

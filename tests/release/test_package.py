@@ -93,6 +93,14 @@ def test_copy(home):
     assert copies == [x.notebook.relative_to(ROOT / "notebooks") for x in all_lessons().values()]
     assert (home / "course/docs/troubleshooting.rst").is_file()
     assert (home / "course/examples/finetune.py").is_file()
+    # tests/tools/test_links.py follows the links of a copy made from the clone.
+    call(sys.executable, "-m", "everyrank", "copy", "cloned", cwd=home, PYTHONPATH=str(ROOT))
+    installed, cloned = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+        for folder in (home / "course", home / "cloned")
+    )
+    assert installed.keys() == cloned.keys()
+    assert [path for path in cloned if installed[path] != cloned[path]] == []
 
 
 def test_doctor(home):

@@ -123,7 +123,7 @@ def replace(path, old, new):
         (":func:`~a.b` :class:`a.B` :func:`it <a.b>`", "`b()` `a.B` `it`"),
         (":lesson:`other`", "[On other](../2_second/01_other.ipynb)"),
         (":lesson:`this <other>`", "[this](../2_second/01_other.ipynb)"),
-        (":doc:`/page` :ref:`place`", "[Page](../../docs/page.rst) [Place](../../docs/page.rst)"),
+        (":doc:`/page` :ref:`place`", "[Page](../docs/page.md) [Place](../docs/page.md#place)"),
     ],
 )
 def test_rest_becomes_markdown(tmp_path, rst, markdown):
@@ -207,6 +207,20 @@ def test_the_check_catches(course, damage, message):
     damage(find_lesson("tiny", course))
     [problem] = notebooks.check(course)
     assert message in problem
+
+
+@pytest.mark.parametrize(
+    ("source", "count", "message"),
+    [
+        ("# Load the magics.\nx = 1", 1, None),
+        ("x = 1", 1, "needs a comment in its first code cell"),
+        ("", None, "was not executed"),
+    ],
+)
+def test_a_guide_needs_no_script_but_is_checked(course, source, count, message):
+    cell = nbformat.v4.new_code_cell(source, execution_count=count)
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), course / "notebooks/guide.ipynb")
+    assert [message in problem for problem in notebooks.check(course)] == [True] * bool(message)
 
 
 def test_nbval_catches_a_changed_output_but_not_a_changed_timing(course):

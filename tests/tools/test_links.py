@@ -1,0 +1,51 @@
+"""Every link in the notebooks and their pages leads to something that JupyterLab shows."""
+
+import json
+import re
+
+import pytest
+
+from everyrank._cli import main
+from everyrank._lessons import ROOT, all_lessons
+
+
+def prose(path):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n\n".join("".join(x["source"]) for x in cells if x["cell_type"] == "markdown")
+    return re.sub(r"(`+).+?\1", "code", text, flags=re.S)
+
+
+def links(path, text):
+    """Return the file and the anchor of each link that stays within the course."""
+    found = (link.partition("#") for link in re.findall(r"\]\((?!https?:)([^)]*)\)", text))
+    return [((path.parent / (file or path.name)).resolve(), anchor) for file, _, anchor in found]
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["clone", "copy"])
+def test_every_link_resolves_and_the_welcome_page_leads_to_everything(tmp_path, copied):
+    served, top = (tmp_path, tmp_path) if copied else (ROOT, ROOT / "notebooks")
+    if copied:
+        assert main(["copy", str(tmp_path)]) == 0
+    patterns = ("*.ipynb", "[0-9]*/*.ipynb", "docs/*.md")
+    texts = {path: prose(path) for pattern in patterns for path in top.glob(pattern)}
+    assert len(texts) >= len(all_lessons()) + len(list(ROOT.glob("docs/*.rst")))
+    broken = [
+        f"{path.name} -> {target}#{anchor}"
+        for path, text in texts.items()
+        for target, anchor in links(path, text)
+        if not (target.is_file() and served in target.parents)
+        or target.suffix == ".rst"
+        or (anchor and f'<a id="{anchor}">' not in texts.get(target, ""))
+    ]
+    assert broken == []
+    welcome = top / "welcome.ipynb"
+    assert {target for target, _ in links(welcome, texts[welcome])} == set(texts) - {welcome}
+
+
+def test_the_readme_lists_pages_that_github_shows():
+    readme = ROOT / "README.md"
+    table = "\n".join(re.findall(r"(?m)^\|.*", prose(readme).partition("## Pages")[2]))
+    targets = {target for target, _ in links(readme, table)}
+    assert targets and targets <= set(ROOT.glob("notebooks/docs/*.md"))

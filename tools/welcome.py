@@ -1,0 +1,90 @@
+"""The page that JupyterLab opens on: where to start, the lessons in order, and the other pages."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import nbformat
+
+from everyrank._lessons import PAGES, WELCOME, LessonError, all_lessons, first_heading
+
+_INTRODUCTION = """\
+# Welcome to everyrank
+
+A course in distributed PyTorch that runs on a laptop. Every lesson starts real processes, called \
+*ranks*, and asserts what it claims. No GPU is needed. Open a lesson, run its cells from the top \
+with Shift+Enter, and try the exercise at its end."""
+# A reader's situation, and the lesson for it.
+_STARTS = {
+    "New to all this": "devices",
+    "Ready to train on several devices": "ddp_basics",
+    "Your job hangs": "hangs",
+    "Your job is slow": "slow_jobs",
+    "Your model doesn't fit": "out_of_memory",
+}
+_OPENING = (
+    "Links show these pages formatted. From JupyterLab's file browser, right-click one and choose "
+    "Open With, then Markdown Preview."
+)
+
+
+def guides(root: Path) -> list[Path]:
+    """Return the notebooks that are written by hand. They lie beside the welcome page."""
+    return [
+        path for path in sorted((root / WELCOME).parent.glob("*.ipynb")) if path != root / WELCOME
+    ]
+
+
+def welcome(root: Path, pages: Mapping[str, Sequence[tuple[str, str]]]) -> str:
+    """Return the page's Markdown, given the name and title of each page under each caption."""
+    lessons = all_lessons(root)
+
+    def link(title: str, path: Path) -> str:
+        place = path.relative_to((root / WELCOME).parent).as_posix()
+        return f"[{title.replace('``', '`')}]({place})"
+
+    starts = [
+        f"- **{situation}:** {link(lessons[name].title, lessons[name].notebook)}"
+        for situation, name in _STARTS.items()
+        if name in lessons
+    ]
+    parts = []
+    numbered = enumerate(lessons.values(), 1)
+    for folder, part in itertools.groupby(numbered, lambda pair: pair[1].script.parent):
+        header = folder / "GALLERY_HEADER.rst"
+        title = first_heading(header.read_text(encoding="utf-8"), header)
+        links = (f"{number}.&nbsp;{link(x.title, x.notebook)}" for number, x in part)
+        parts.append(f"- **{title}:** {' · '.join(links)}")
+    groups = {
+        "Notebooks": [link(_title(path), path) for path in guides(root)],
+        **{
+            caption: [link(title, root / PAGES / f"{name}.md") for name, title in entries]
+            for caption, entries in pages.items()
+        },
+    }
+    others = [f"- **{caption}:** {' · '.join(links)}" for caption, links in groups.items() if links]
+    sections = {
+        "Where to start": starts,
+        "The lessons, in order": parts,
+        "Guides and reference": [*others, "", _OPENING],
+    }
+    texts = (f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items())
+    return "\n\n".join([_INTRODUCTION, *texts])
+
+
+def _title(guide: Path) -> str:
+    try:
+        cells = nbformat.read(guide, as_version=4).cells
+    except (ValueError, nbformat.ValidationError) as error:
+        raise LessonError(f"{guide} cannot be read: {error}") from None
+    if (
+        cells
+        and cells[0].cell_type == "markdown"
+        and (title := re.match("# (.+)", cells[0].source))
+    ):
+        return title[1]
+    raise LessonError(
+        f"{guide} has no title. A notebook in this folder is a guide: begin it with a Markdown "
+        "cell `# Title`, or move it elsewhere."
+    )
