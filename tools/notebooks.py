@@ -32,7 +32,7 @@ from tools.welcome import guides
 
 # A notebook may be downloaded alone, so this comes before its first import.
 _SETUP = """\
-# Run this cell first. It only checks that everyrank, the course's package, is installed.
+# This cell only checks that the course's package is installed.
 try:
     import everyrank
 except ModuleNotFoundError:

@@ -108,7 +108,7 @@ def test_an_old_torch_is_named_before_anything_trips_on_it(tmp_path, words):
 def test_a_notebook_without_the_helper_says_how_to_install_it(tmp_path):
     cells = json.loads(find_lesson("ddp_basics").notebook.read_bytes())["cells"]
     first = "".join(next(cell for cell in cells if cell["cell_type"] == "code")["source"])
-    assert first.startswith("# Run this cell first. It only checks")
+    assert first.startswith("# This cell only checks")
     bare = [sys.executable, "-I", "-S", "-c", first]
     done = subprocess.run(bare, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "%pip install" in done.stderr.splitlines()[-1]
