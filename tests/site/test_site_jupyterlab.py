@@ -13,6 +13,8 @@ from everyrank._cli import main
 
 pytestmark = pytest.mark.site
 
+PATIENCE = 60_000  # Milliseconds, on a busy machine.
+
 
 @pytest.fixture
 def lab(tmp_path):
@@ -45,34 +47,34 @@ def test_links_open_formatted_pages_at_their_anchors_and_a_first_cell_runs(chrom
 
     with chromium.new_context(viewport={"width": 1280, "height": 800}) as context:
         tab = context.new_page()
+        tab.set_default_timeout(PATIENCE)
         tab.goto(lab)
         shown = tab.locator("#jp-main-dock-panel")
 
         def follow(link, heading):
             # JupyterLab gives a link its address only after it has shown it.
-            shown.locator(f'a[href*="/files/"]:text-is("{link}"):visible').first.click(
-                timeout=60_000
-            )
-            expect(shown.get_by_role("heading", name=heading).first).to_be_visible(timeout=60_000)
+            shown.locator(f'a[href*="/files/"]:text-is("{link}"):visible').first.click()
+            expect(shown.get_by_role("heading", name=heading).first).to_be_visible(timeout=PATIENCE)
 
         follow("Which parallelism do I need?", "Which parallelism do I need?")
         expect(shown.locator("table:visible").first).to_be_visible()
         follow("Contents", "Welcome to everyrank")
         follow("Troubleshooting", "Troubleshooting")
-        shown.locator('a[href*="api.md"][href$="#everyrank.launch"]:visible').first.click()
+        shown.locator('a[href*="/files/"][href$="#everyrank.launch"]:visible').first.click()
         expect(shown.get_by_role("heading", name=re.compile("^launch"))).to_be_in_viewport(
-            timeout=60_000
+            timeout=PATIENCE
         )
         follow("Contents", "Welcome to everyrank")
         follow("Devices and ranks", "Devices and ranks")
 
         cell = shown.locator(".jp-CodeCell:visible").first
         expect(cell).to_contain_text("This cell only checks")
-        expect(shown.locator(".jp-Notebook-ExecutionIndicator:visible")).to_have_attribute(
-            "data-status", "idle", timeout=60_000
+        expect(shown.locator(".jp-Toolbar-kernelName:visible")).to_contain_text(
+            "ipykernel", timeout=PATIENCE
         )
+        expect(tab.locator("#jp-main-statusbar")).to_contain_text("| Idle", timeout=PATIENCE)
         cell.locator(".cm-content").click()
         tab.keyboard.press("Control+End")
         tab.keyboard.insert_text("\neveryrank.__name__.upper()")
         tab.keyboard.press("Control+Enter")
-        expect(cell.locator(".jp-OutputArea")).to_contain_text("EVERYRANK", timeout=60_000)
+        expect(cell.locator(".jp-OutputArea")).to_contain_text("EVERYRANK", timeout=PATIENCE)
