@@ -22,7 +22,9 @@ def main(argv: Sequence[str]) -> int:
         "everyrank compare",
         usage="%(prog)s --nproc N [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
         description="Run a script's first steps on one rank and on N, and say where they differ.",
-        epilog="Exit status: 0 if they train the same, 1 if they don't, 2 if it can't tell.",
+        epilog="Exit status: 0 if they train the same, 1 if they don't, 2 if it can't tell. What "
+        "the script writes through Python, torch.save or safetensors is diverted or undone. What "
+        "other native code or another program writes, or sends over a network, is not.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -42,7 +42,10 @@ def compare(
         twins: list[Run] = []
         while (verdict := judge(pair := Pair(one, many, twins))).twins > len(twins):
             shake = shake_for(pair.eps) * (-1) ** len(twins)
-            twins.append(run(reference, 1, ", with noise, to see what rounding does", shake=shake))
+            why = ", with noise" + (
+                " of the other sign" if twins else ", to see what rounding does"
+            )
+            twins.append(run(reference, 1, why, shake=shake))
             if len(twins[-1]) < len(one):
                 return Verdict(UNKNOWN, f"{one.name} ended early when it was run again")
         if verdict.status == SAME and pair.one.facts.gather:

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from everyrank._imports import after_import, wrap
+
 _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 _SPARED = ("/dev", "/proc", "/sys", "~/.cache", "~/.triton", "~/Library/Caches", sys.prefix)
 
@@ -32,6 +34,12 @@ class Guard:
         builtins.open = io.open = _Open(self, io.open)
         os.replace, os.rename = self._moving(os.replace), self._moving(os.rename)
         sys.addaudithook(self._audit)
+        # These two write from native code, where no audit hook sees it.
+        after_import("torch", lambda torch: wrap(torch, "save", self._save))
+        after_import("safetensors", lambda library: wrap(library, "serialize_file", self._save))
+
+    def _save(self, save: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        return save(obj, self.divert(f), *args, **kwargs)
 
     def divert(self, file: Any, keep: bool = False) -> Any:
         """Return where to write in place of ``file``."""

@@ -60,7 +60,8 @@ class Step:
     clips: list[tuple[float, float]] = field(default_factory=list)
     """The limit, and the norm that ``clip_grad_norm_`` found."""
     means_over: list[int] = field(default_factory=list)
-    """How many targets each averaged cross-entropy had."""
+    """How many targets each averaged cross-entropy had, and below, each other one."""
+    sums_over: list[int] = field(default_factory=list)
     dropout: set[float] = field(default_factory=set)
     masks: int | None = None
     """Stands for the generator's state at the first dropout."""

@@ -14,7 +14,7 @@ def test_buffers_from_a_set_of_strings_are_found(python):
     [done] = python(*words, each=[{"PYTHONHASHSEED": None}])
     text = " ".join(done.stdout.split())
     assert done.returncode == 1, done.stderr
-    assert "Before step 1, the initial value of" in text and "a set of strings" in text
+    assert "Before step 1, the initial values of" in text and "a set of strings" in text
 
 
 def test_a_script_is_guarded_before_it_imports_torch(python, tmp_path):

@@ -11,7 +11,8 @@ GOES_ON = {
     "torch.save": "torch.save(torch.ones(2), 'results/model.pt');"
     "assert torch.load('results/model.pt').sum() == 2",
     "an absolute path": "torch.save(1, Path('results/model.pt').resolve())",
-    "safetensors": "safetensors.torch.save_file({'w': torch.ones(2)}, 'results/model.pt')",
+    "safetensors": "import safetensors.torch as s;"
+    "s.save_file({'w': torch.ones(2)}, 'results/model.pt')",
     "a link": "Path('latest').write_text('x')",
     "append": "open('results/log.txt', 'a').write('new');"
     "assert Path('results/log.txt').read_text() == 'old\\nnew'",
@@ -44,7 +45,7 @@ def fill(folder):
 def verdicts(comparisons):
     code = GOES_ON | {line: line for line in IS_STOPPED}
     cases = {name: ["--nproc", 2, "--steps", 4, SCRIPT, line] for name, line in code.items()}
-    return comparisons(cases, "safetensors.torch", fill=fill)
+    return comparisons(cases, fill=fill)
 
 
 @pytest.mark.parametrize("case", GOES_ON | IS_STOPPED)

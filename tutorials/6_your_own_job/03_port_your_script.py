@@ -39,7 +39,8 @@ single, ddp, fsdp = (functions(f"train_{kind}.py") for kind in ("single", "ddp",
 
 
 def changes(before: list[str], after: list[str]) -> list[str]:
-    return [line for line in difflib.ndiff(before, after) if line[0] in "+-"]
+    lines = list(difflib.unified_diff(before, after, n=0))[2:]  # without the header
+    return [line for line in lines if line[0] in "+-"]
 
 
 # %%

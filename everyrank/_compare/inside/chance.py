@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from everyrank._compare.inside.patching import called_by_reader, readers_line, wrap
+from everyrank._compare.inside.callers import called_by_reader, readers_line
 from everyrank._compare.records import Epoch, Seed
+from everyrank._imports import wrap
 
 if TYPE_CHECKING:
     from everyrank._compare.inside.recorder import Recorder

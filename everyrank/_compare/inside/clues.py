@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from everyrank._compare.inside.patching import readers_line, wrap
+from everyrank._compare.inside.callers import readers_line
 from everyrank._compare.inside.sketches import eps_of, is_split
+from everyrank._imports import wrap
 
 if TYPE_CHECKING:
     from everyrank._compare.inside.recorder import Recorder
@@ -31,8 +32,10 @@ def install(recorder: "Recorder") -> None:
         call.apply_defaults()
         given, target = call.arguments, call.arguments["target"]
         counts = not (target.is_floating_point() or is_split(target))
-        if given["reduction"] == "mean" and given["input"].requires_grad and counts:
-            recorder.step.means_over.append(int((target != given["ignore_index"]).sum()))
+        if given["input"].requires_grad and counts:
+            step = recorder.step
+            noted = step.means_over if given["reduction"] == "mean" else step.sums_over
+            noted.append(int((target != given["ignore_index"]).sum()))
         return loss(*args, **kwargs)
 
     def gather(all_gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

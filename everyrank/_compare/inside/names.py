@@ -31,7 +31,7 @@ class Models:
             holders.update(dict.fromkeys(map(id, top.parameters()), top))
         for tensor in new:
             if (holder := holders.get(id(tensor))) is None:
-                self.loose[f"the optimizer's tensor {len(self.loose) + 1}"] = tensor
+                self.loose[f"the optimizer's tensor number {len(self.loose) + 1}"] = tensor
             elif not any(holder is top for top in self.tops):
                 self.tops.append(holder)
 

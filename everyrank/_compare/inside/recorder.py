@@ -24,10 +24,10 @@ from torch.optim.optimizer import (
 from everyrank._compare.inside import Process, clues
 from everyrank._compare.inside.chance import Chance
 from everyrank._compare.inside.names import Models
-from everyrank._compare.inside.patching import wrap
 from everyrank._compare.inside.shaker import Shaker
 from everyrank._compare.inside.sketches import eps_of, is_split, rows_of, sketch, zero_sketch
 from everyrank._compare.records import ENOUGH, Epoch, Evaluation, Facts, Sketch, Step
+from everyrank._imports import wrap
 from everyrank._torch import source
 from everyrank._torch.training import local_optimizer
 from everyrank._watch.sites import stack_of
@@ -49,12 +49,10 @@ class Recorder:
         self._seen: set[str] = set()
         self._sampler: Epoch | None = None
         self._evaluation: Evaluation | None = None
-        self._guards_safetensors = False
 
     def install(self) -> None:
         self.chance.install()
         clues.install(self)
-        wrap(torch, "save", self._save)
         # Global hooks don't see keyword arguments before a forward pass.
         wrap(nn.Module, "__call__", self._call)
         modules.register_module_forward_hook(self._after_layer)
@@ -65,10 +63,6 @@ class Recorder:
     def begin_epoch(self, epoch: Epoch) -> None:
         self.facts.epochs.append(epoch)
         self._sampler = epoch
-
-    def _save(self, save: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        """It writes from C++, where the guard sees nothing. So does safetensors."""
-        return save(obj, self.process.guard.divert(f), *args, **kwargs)
 
     # Forward passes
 
@@ -90,9 +84,6 @@ class Recorder:
 
     def _before_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.chance.look("the training loop")
-        if not self._guards_safetensors and (library := sys.modules.get("safetensors.torch")):
-            self._guards_safetensors = True
-            wrap(library, "serialize_file", self._save)
         if not torch.is_grad_enabled():
             self._evaluate()
             return

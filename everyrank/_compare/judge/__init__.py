@@ -14,7 +14,9 @@ _BLIND = 0.5
 def judge(pair: Pair) -> Verdict:
     verdict = next(filter(None, _findings(pair)), None) or _ending(pair)
     if any(step.dropout for step in pair.one.steps):
-        verdict.notes.append("Dropout was off in both runs, which could not draw the same masks.")
+        verdict.notes.append("Dropout was turned off for the comparison.")
+    if pair.one.loader_draws and verdict.status == SAME:
+        verdict.notes.append("The dataset's random numbers were made to follow from the sample.")
     return verdict
 
 
@@ -73,9 +75,9 @@ def _ending(pair: Pair) -> Verdict:
         "updates and buffers, on every rank."
     )
     first, last = (percent(tolerance.share(index)) for index in (0, seen[-1]))
-    later = f", and by {last} at the last" * (first != last)
+    later = f", and {last} at the last" * (first != last)
     verdict.rounding = (
-        f"{allowance(pair)}, a gradient may be off by {first} at the first step{later}."
+        f"{allowance(pair)}, the tolerance for a gradient is {first} at the first step{later}."
     )
     if checked < steps:
         verdict.notes.append(

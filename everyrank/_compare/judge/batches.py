@@ -66,7 +66,7 @@ def differ(pair: Pair, index: int) -> Verdict | None:
             )
         return verdict
     verdict.evidence, verdict.twins = (
-        f"Of its {ours} samples, {missing} are not the reference's.",
+        f"Of {ours} rows that the model got, {missing} are not the reference's.",
         1,
     )
     orders = [
@@ -83,7 +83,7 @@ def differ(pair: Pair, index: int) -> Verdict | None:
     elif any(rank.loader_draws for rank in pair.ranks) or set(draws) - {"the model"}:
         verdict.status, verdict.lesson = UNKNOWN, "silent_bugs"
         verdict.cause = (
-            "The batches are drawn or changed at random, which need not be a fault. For the "
+            "The model's inputs are drawn or changed at random, which need not be a fault. For the "
             "comparison, turn that off, or draw the global batch from one seed and slice it."
         )
     elif not pair.facts[0].first_seed:
@@ -98,4 +98,4 @@ def differ(pair: Pair, index: int) -> Verdict | None:
 
 
 def _headline(pair: Pair, index: int) -> str:
-    return f"{pair.when(index)}, the samples in the global batch"
+    return f"{pair.when(index)}, the samples in the global batch differ"

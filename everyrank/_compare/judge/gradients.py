@@ -17,7 +17,9 @@ def differ(pair: Pair, index: int) -> Verdict | None:
     for found in by_rank:
         if gaps := pair.tolerance.gaps(index, "gradient", found):
             gap = worst(gaps)
-            verdict = Verdict(DIFFERENT, f"{pair.when(index)}, the gradient of {gap.name}", twins=2)
+            verdict = Verdict(
+                DIFFERENT, f"{pair.when(index)}, the gradient of {gap.name} differs", twins=2
+            )
             verdict.evidence, verdict.rounding = off_by(gap), measured(pair, gap, len(gaps))
             _explain(pair, index, verdict, gap.name, by_rank, found)
             return verdict
@@ -57,7 +59,9 @@ def _explain(
     elif norms and max(norms) > 1.001 * min(norms):
         verdict.evidence += " The ranks found different norms to clip by."
         verdict.cause = (
-            "Each clips a part of the gradient. Add up the squares over all ranks first."
+            "Each clips a shard of the gradient. Add up the squares over all ranks first."
+            if facts.sharded
+            else "Each clips its own gradient, or a part. Average first, then clip by the norm."
         )
     elif factor is not None:
         unclipped = [f for f in _before_clipping(pair, index) if abs(f - 1) >= abs(factor - 1)]
@@ -88,6 +92,12 @@ def _explain(
         verdict.lesson = "batch_size"
         verdict.cause = (
             "The ranks' shares are unequal, but weigh the same. Weight each by its size."
+        )
+    elif len(summed := {count for step in steps for count in step.sums_over}) > 1:
+        verdict.lesson = "batch_size"
+        verdict.cause = (
+            f"The losses are over as few as {min(summed)} targets and as many as {max(summed)}. If "
+            "each is divided by its own count, that is a mean of means. Divide by their total."
         )
     elif facts.comm_hook:
         verdict.lesson = "less_communication"
@@ -154,7 +164,7 @@ def _hidden_by_clipping(pair: Pair, index: int) -> Verdict | None:
     for factor in _before_clipping(pair, index):
         if abs(factor - 1) > max(0.01, pair.tolerance.share(index)):
             verdict = Verdict(
-                DIFFERENT, f"{pair.when(index)}, the gradient before clipping", twins=2
+                DIFFERENT, f"{pair.when(index)}, the gradient before clipping differs", twins=2
             )
             _explain_factor(pair, verdict, factor)
             verdict.evidence += " Clipping hides that for now."

@@ -21,7 +21,7 @@ def repeated_epoch(pair: Pair, index: int) -> Verdict | None:
             if first == again != second:
                 return Verdict(
                     DIFFERENT,
-                    f"{pair.when(index)}, the samples in the global batch",
+                    f"{pair.when(index)}, the samples repeat an earlier order",
                     f"A new epoch begins with the batch of step {steps[earlier].number} again.",
                     "The DistributedSampler repeats one shuffle. Call its set_epoch in each epoch.",
                     "silent_bugs",
@@ -37,9 +37,9 @@ def same_masks(pair: Pair, own: bool = True) -> Verdict | None:
         if len(set(masks)) < len(masks) and seed and seed.own == own:
             return Verdict(
                 DIFFERENT,
-                f"{pair.when(index)}, the number of different dropout masks",
-                "Ranks with different samples draw the same dropout masks."
-                + " All else agrees." * own,
+                f"{pair.when(index)}, the ranks would share dropout masks",
+                "Ranks with different samples draw the same dropout masks, where one process gives "
+                "each sample its own. The harm is mild on few ranks." + " All else agrees." * own,
                 f"They have one seed ({seed.line}). Once the model is built, add the rank to it.",
                 "silent_bugs",
             )
@@ -64,7 +64,7 @@ def padded_evaluation(pair: Pair, index: int) -> Verdict | None:
             evidence += f" The port prints {theirs[off[0]]!r}, and the reference {ours[off[0]]!r}."
         return Verdict(
             DIFFERENT,
-            f"After step {pair.one.steps[index - 1].number if index else 0}, the evaluation",
+            f"After step {pair.one.steps[index - 1].number if index else 0}, the evaluation counts samples twice",
             evidence,
             "A DistributedSampler repeats samples to make equal shares. Count each sample once.",
             "data_and_evaluation",
@@ -94,7 +94,7 @@ def gathered_constants(pair: Pair, probe: Run) -> Verdict | None:
         return None
     return Verdict(
         DIFFERENT,
-        "At step 1, the gradient, from that of a script without all_gather",
+        "At step 1, a part of the gradient is missing",
         "The loss uses what all_gather returns, as constants. One rank makes the same mistake.",
         f"No gradient flows back through all_gather ({pair.one.facts.gather}). Write an "
         "autograd.Function, or detach its input if you mean that.",

@@ -59,21 +59,23 @@ def weights(pair: Pair) -> Verdict | None:
             where = "the reference" if name in one.facts.tied else "the port"
             return Verdict(
                 DIFFERENT,
-                f"Before step 1, the tie between {name} and {other}",
+                f"Before step 1, the tie between {name} and {other} differs",
                 f"They are one tensor in {where} only.",
                 "to_empty() unties weights, and so does sharding them in different units.",
                 "fsdp",
             )
     tables = {
         "weights": (one.steps[0].before, [step.before for step in pair.at(0)]),
-        "value": (one.facts.first_buffers, [facts.first_buffers for facts in pair.facts]),
+        "values": (one.facts.first_buffers, [facts.first_buffers for facts in pair.facts]),
     }
     for what, (wanted, by_rank) in tables.items():
         wanted = {name: each for name, each in wanted.items() if name not in one.facts.loose}
         names = [_differing(wanted, found) for found in by_rank]
         if off := {rank: name for rank, name in enumerate(names) if name}:
             name = next(iter(off.values()))
-            verdict = Verdict(DIFFERENT, f"Before step 1, the initial {what} of {name}", twins=1)
+            verdict = Verdict(
+                DIFFERENT, f"Before step 1, the initial {what} of {name} differ", twins=1
+            )
             verdict.evidence = f"The reference differs from {name_ranks(off)}."
             _explain(pair, verdict, name, wanted, by_rank)
             return verdict

@@ -11,7 +11,7 @@ from everyrank._compare.tolerance import Kind, length, tensors, vector
 
 def settings(pair: Pair, index: int) -> Verdict | None:
     wanted, steps = pair.one.steps[index], pair.at(index)
-    headline = f"{pair.when(index)}, the optimizer's settings"
+    headline = f"{pair.when(index)}, the optimizer's settings differ"
     if verdict := _left_out(pair, wanted, steps, headline):
         return verdict
     for rank, step in enumerate(steps):
@@ -19,7 +19,9 @@ def settings(pair: Pair, index: int) -> Verdict | None:
             rates = [", ".join(f"{r:g}" for r in sorted(s.dropout)) or "0" for s in (step, wanted)]
             evidence = f"It is {rates[0]} on rank {rank}, and {rates[1]} in the reference."
             cause = "Compare the rates, and call train() again after an evaluation, on every rank."
-            return Verdict(DIFFERENT, f"{pair.when(index)}, the rate of dropout", evidence, cause)
+            return Verdict(
+                DIFFERENT, f"{pair.when(index)}, the rate of dropout differs", evidence, cause
+            )
         for name in (name for name in wanted.group_of if name in step.group_of):
             ours, theirs = (each.settings[each.group_of[name]] for each in (wanted, step))
             for key in (
@@ -119,7 +121,7 @@ def _explain(pair: Pair, index: int, rank: int, kind: Kind, name: str) -> Verdic
         )
     if kind == "buffer":
         cause = "It holds statistics per rank. Reduce them over the ranks before storing them."
-        return Verdict(DIFFERENT, f"{when}, the buffer {name}", "", cause, "silent_bugs")
+        return Verdict(DIFFERENT, f"{when}, the buffer {name} differs", "", cause, "silent_bugs")
     cause = (
         "Look at the optimizer's state, and at what the script does to the weights after a step."
     )
@@ -128,4 +130,4 @@ def _explain(pair: Pair, index: int, rank: int, kind: Kind, name: str) -> Verdic
     elif pair.facts[0].loose:
         cause = "The optimizer steps on copies or shards, whose gradients can't be compared. Look "
         cause += "at how those are reduced and clipped."
-    return Verdict(DIFFERENT, f"{when}, the update of {name}", "", cause)
+    return Verdict(DIFFERENT, f"{when}, the update of {name} differs", "", cause)

@@ -35,4 +35,4 @@ def off_by(gap: Gap) -> str:
 
 def measured(pair: Pair, gap: Gap, count: int) -> str:
     others = f" {some(count - 1, 'other tensor')} went past the limit too." * (count > 1)
-    return f"{allowance(pair)}, it may be off by {percent(gap.allowed)}.{others}"
+    return f"{allowance(pair)}, its tolerance is {percent(gap.allowed)}.{others}"

@@ -141,6 +141,8 @@ def loss_of(x, y, targets):
         print(gather(logits).mean())
     if on("mean_of_means"):
         return F.cross_entropy(logits, y)
+    if on("own_count"):
+        return F.cross_entropy(logits, y, reduction="sum") / (y != -100).sum()
     factor = shares * (ranks if on("too_large") else 1 / ranks if on("too_small") else 1)
     return F.cross_entropy(logits, y, reduction="sum") / targets * factor
 

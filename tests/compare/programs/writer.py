@@ -6,7 +6,6 @@ import shutil  # noqa: F401
 import sys
 from pathlib import Path  # noqa: F401
 
-import safetensors.torch  # noqa: F401
 import torch
 import torch.distributed as dist
 

@@ -20,7 +20,7 @@ class _AfterTorch:
     ) -> ModuleSpec | None:
         if name != "torch":
             return None
-        others = [f for f in sys.meta_path if not isinstance(f, _AfterTorch)]
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec is not None and spec.loader is not None:
             load = spec.loader.exec_module

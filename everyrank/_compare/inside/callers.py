@@ -1,23 +1,9 @@
-"""Stand between a script and one of the functions that it calls."""
+"""Who made the call that is being recorded."""
 
-import functools
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from everyrank._watch import sites
 from everyrank._watch.judge.phrases import printable
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """``around`` gets the original, and then the call's arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
 
 
 def readers_line() -> str:
