@@ -8,6 +8,7 @@ from everyrank._errors import DeadlockError, RankError
 if TYPE_CHECKING:
     from everyrank._exercises import check
     from everyrank._launch.api import launch
+    from everyrank._launch.session import Session
     from everyrank._plan.api import plan
     from everyrank._watch.timeline import Event, Timeline, record, span
     from everyrank.accelerator import current_device, init_distributed
@@ -16,6 +17,7 @@ __all__ = [
     "DeadlockError",
     "Event",
     "RankError",
+    "Session",
     "Timeline",
     "check",
     "current_device",
@@ -30,6 +32,7 @@ __all__ = [
 # the launch server and the command line can start without it.
 _LAZY = {
     "Event": "_watch.timeline",
+    "Session": "_launch.session",
     "Timeline": "_watch.timeline",
     "check": "_exercises",
     "current_device": "accelerator",
@@ -39,6 +42,17 @@ _LAZY = {
     "record": "_watch.timeline",
     "span": "_watch.timeline",
 }
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """``%load_ext everyrank`` calls this."""
+    import_module("everyrank._torch.versions").prepare_torch()
+    shell.register_magics(import_module("everyrank._launch.magics").RankMagics)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    shell.magics_manager.registry["RankMagics"].stop()
+
 
 if not TYPE_CHECKING:
 

@@ -22,6 +22,8 @@ from PIL import Image, ImageChops
 from everyrank._draw.colors import COLORS, rank_color
 from everyrank._draw.placement import draw_placement
 from everyrank._draw.timeline import draw_timeline
+from everyrank._launch.cells import in_notebook
+from everyrank._launch.output import displays
 
 __all__ = ["draw_placement", "draw_timeline", "rank_color", "show", "subplots"]
 
@@ -61,7 +63,7 @@ def show(fig: Figure, *, alt: str) -> None:
 
     In a notebook and on the site, the figure appears under its cell. A script prints ``alt`` and,
     if the environment variable ``EVERYRANK_FIGURES`` names a folder, saves the figure there.
-    Under ``torchrun`` only rank 0 does so.
+    A notebook's ranks can show figures too. Under ``torchrun`` only rank 0 does so.
     """
     if not isinstance(fig, Figure):
         raise TypeError(f"show() takes the figure from subplots(), not {type(fig).__name__}")
@@ -73,7 +75,7 @@ def show(fig: Figure, *, alt: str) -> None:
         pyplot.close(fig)  # A notebook would show a figure that pyplot made a second time.
     if _sink is not None:
         _sink(png, alt, width)
-    elif _in_notebook():
+    elif displays.send or in_notebook():
         from IPython.display import display
 
         display(
@@ -103,11 +105,6 @@ def _render(fig: Figure) -> tuple[bytes, int]:
         image = reduced
     image.save(png, format="png", optimize=True)
     return png.getvalue(), round(image.width / _PIXELS_PER_CSS_PIXEL)
-
-
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def _save(png: bytes) -> str:

@@ -4,19 +4,21 @@ Installing everyrank installs it. It adds the :func:`device` fixture and the mar
 ``min_accelerators`` and ``min_backend_version``, and imports torch only for tests that use them.
 """
 
+import contextlib
 import inspect
 import os
 import pickle
 import textwrap
 import unittest
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from everyrank._errors import DeadlockError, RankError
+from everyrank._launch import terminal
 from everyrank._torch.versions import prepare_torch
 
 if TYPE_CHECKING:
@@ -75,6 +77,26 @@ def _fail(message: str) -> NoReturn:
 
 def _skip(reason: str) -> NoReturn:
     raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Let a rank's debugger reach the terminal, as pytest's own does."""
+    capture = session.config.pluginmanager.getplugin("capturemanager")
+
+    @contextlib.contextmanager
+    def uncaptured() -> Iterator[None]:
+        capture.suspend(in_=True)
+        try:
+            yield
+        finally:
+            capture.resume()
+
+    if capture is not None:
+        with uncaptured():
+            if terminal.is_there():
+                terminal.uncaptured = uncaptured
+    terminal.debugs_failures = session.config.getoption("usepdb", False)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -180,8 +202,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def _launch(item: pytest.Function, size: int, timeout: timedelta | None) -> list[tuple[str, str]]:
-    from everyrank._launch.session import Session
     from everyrank._launch.shipping import Call
+    from everyrank._launch.supervisor import Supervisor
     from everyrank._launch.under_pytest import Rewriting, difference, run_test
 
     arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
@@ -190,7 +212,7 @@ def _launch(item: pytest.Function, size: int, timeout: timedelta | None) -> list
     parts = {"the test": item.obj} | {f"the test's argument {k}": v for k, v in arguments.items()}
     call = Call(run_test, (Rewriting(item.module.__name__), item.obj, arguments, own_device), parts)
     try:
-        with Session(size, device_type) as session:
+        with Supervisor(size, device_type) as session:
             return session.call(call, timeout, last=True)
     except pickle.PicklingError as error:
         report = str(error)

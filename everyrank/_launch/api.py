@@ -9,8 +9,8 @@ import torch
 
 from everyrank._launch.joined import launch_joined
 from everyrank._launch.limits import checked_world_size
-from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
+from everyrank._launch.supervisor import Supervisor
 from everyrank._watch.timeline import record_launches_only
 from everyrank.accelerator import as_timedelta, find_place
 
@@ -24,6 +24,7 @@ def launch(
     device: str | torch.device | None = None,
     timeout: float | timedelta | None = None,
     explain: bool = True,
+    debug: bool = False,
 ) -> list[T]:
     """Run ``fn(*args)`` on ``world_size`` fresh ranks, and return their results in rank order.
 
@@ -43,6 +44,7 @@ def launch(
             launcher's job, it limits each wait for other ranks instead.
         explain: Whether to watch the ranks' communication for hangs and mismatches. Without it,
             PyTorch's own behaviour shows.
+        debug: Whether to open pdb on a fresh rank that raises, before the ranks are stopped.
 
     Raises:
         RankError: A rank failed. The others have been stopped.
@@ -57,8 +59,8 @@ def launch(
     record_launches_only()
     if (place := find_place()) is not None:
         return launch_joined(place, call, world_size, device, limit, explain)
-    with Session(world_size, device, explain) as session:
-        return session.call(call, limit, last=True)
+    with Supervisor(world_size, device, explain) as ranks:
+        return ranks.call(call, limit, last=True, debug=debug)
 
 
 def _check_callable(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:

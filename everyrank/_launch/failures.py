@@ -1,10 +1,12 @@
 """Put a rank's exception or death into words."""
 
+import bdb
 import os
 import signal
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import TracebackType
 
 from everyrank._errors import RankError, follows_from_a_peer
 from everyrank._watch import sites
@@ -43,11 +45,15 @@ class Failure:
         return RankError(reword(report), self.rank, self.raised, self.reason)
 
 
-def describe_exception(rank: int, error: BaseException, earlier: int = 0) -> Failure:
+def own_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_MACHINERY):
         frames = frames.tb_next
-    report = traceback.TracebackException(type(error), error, frames)
+    return frames
+
+
+def describe_exception(rank: int, error: BaseException, earlier: int = 0) -> Failure:
+    report = traceback.TracebackException(type(error), error, own_frames(error))
     detail, text = "".join(report.format()).rstrip(), "".join(report.format_exception_only())
     detail += "".join(f"\n\n{hint}" for symptom, hint in _HINTS.items() if symptom in text)
     consequence = not isinstance(error, SystemExit) and follows_from_a_peer(error)
@@ -56,6 +62,8 @@ def describe_exception(rank: int, error: BaseException, earlier: int = 0) -> Fai
     what = "raised " + next(line for line in text.splitlines() if not line.startswith(" "))
     if isinstance(error, SystemExit):
         what = f"called sys.exit({error.code!r}). To leave a launched function, return from it."
+    elif isinstance(error, bdb.BdbQuit):
+        what, detail = "was stopped from its debugger.", ""
     return Failure(rank, what, detail, type(error).__name__, str(report), consequence, earlier)
 
 

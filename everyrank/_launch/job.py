@@ -1,4 +1,4 @@
-"""What a session and its ranks leave for each other in their private folder.
+"""What a supervisor and its ranks leave for each other in their private folder.
 
 Files need no port, work on every platform, hold any amount of output without blocking a rank,
 and move a large tensor much faster than a pipe does. A star marks a record of the folder's channel.
@@ -18,14 +18,20 @@ file                 written by  holds
 ``K/N.result``       rank N      its return value, or its exception
 ``K/N.done`` *       rank N      its part of a timeline, if any, once it has returned
 ``K/N.failed`` *     rank N      a ``Failure``
+``K/prompt`` *       a rank      its debugger's ``Prompt``, while it holds ``K/turn``
+``K/answer`` *       caller      an ``Answer``
+``K/N.debug`` *      caller      that it wants a post-mortem, until that is over
+``K/interrupt`` *    caller      that living ranks are to stop: see ``interrupts``
+``N.bell`` *         rank N      a port, on which a datagram wakes it for the next call
 ===================  ==========  ===================================================
 
 The explainer's monitors and its referee use each call's channel too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from everyrank._launch.output.logs import Setting
 from everyrank.accelerator import Place, Setup
 
 
@@ -41,6 +47,11 @@ class Spec:
     argv: list[str]
     warning_filters: list[Any]
     explain: bool
+    lives: bool
+    """The ranks serve the reader's own calls, and outlast an exception."""
+    notebook: bool
+    redraws: bool
+    has_terminal: bool
 
 
 @dataclass(frozen=True)
@@ -48,3 +59,6 @@ class Request:
     record: bool
     last: bool
     """If so, the rank waits for its threads and runs its exit handlers before it reports."""
+    loggers: list[Setting] = field(default_factory=list)
+    absent: list[int] = field(default_factory=list)
+    """Ranks that sit this call out."""

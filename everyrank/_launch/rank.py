@@ -7,10 +7,14 @@ import importlib
 import itertools
 import os
 import pickle
+import select
+import socket
 import sys
 import threading
 import time
+import types
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,15 +23,19 @@ import torch
 import torch.distributed as dist
 
 from everyrank import accelerator
-from everyrank._launch.failures import Failure, describe_exception
+from everyrank._launch import patches, shipping
+from everyrank._launch.debugger import Debugger
+from everyrank._launch.failures import Failure, describe_exception, own_frames
+from everyrank._launch.interrupts import Interrupter
 from everyrank._launch.job import Request, Spec
+from everyrank._launch.output import bars, displays, logs, messages
 from everyrank._launch.processes import is_alive, kill_rank
 from everyrank._launch.randomness import reseed
 from everyrank._launch.shipping import load_call, save_result
 from everyrank._torch.versions import prepare_torch
 from everyrank._watch import hooks
 from everyrank._watch.board import Board
-from everyrank._watch.channel import FolderChannel, wait_until
+from everyrank._watch.channel import FolderChannel
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.monitor import THREAD_NAME, Monitor
 from everyrank._watch.sampler import Sampler
@@ -35,6 +43,9 @@ from everyrank._watch.sites import run_program
 from everyrank._watch.timeline import take_events
 
 prepare_torch()
+
+# While the reader is in one rank's debugger, the others may be waiting in a collective.
+_WHILE_DEBUGGING = timedelta(days=1)
 
 
 def main(folder_name: str, rank: int, server_pid: int) -> NoReturn:
@@ -53,23 +64,54 @@ class _Rank:
         self.folder, self.rank, self.size = folder, rank, 0
         self.channel = FolderChannel(folder / "0")
         self.definitions: list[Any] = []
+        self.debugger = Debugger(rank, lambda: self.channel)
+        self.interrupter: Interrupter | None = None
+        self.monitor: Monitor | None = None
+        self.bell: socket.socket | None = None
 
     def serve(self) -> None:
-        try:
-            self._join()
-            for number in itertools.count(1):
+        for number in itertools.count(1):
+            error = None
+            try:
+                if number == 1:
+                    self._join()
                 if self._answer().last:
-                    break
-                self.channel = FolderChannel(self.folder / str(number))
-                wait_until(lambda: self.channel.has("request"))
+                    return
+            except BaseException as raised:
+                self._report(error := raised)
+            following = FolderChannel(self.folder / str(number))
+            while not following.has("request"):
+                if error is not None and self.channel.has(f"{self.rank}.debug"):
+                    self._post_mortem(error)
+                self._doze()
+            self.channel = following
+            if self.monitor:
                 self.monitor.stopped = True
-        except BaseException as error:
-            earlier = len(self.channel.gather("failed", range(self.size), Failure))
-            failure = describe_exception(self.rank, error, earlier)
-            _flush()
-            with contextlib.suppress(Exception):  # The traceback is enough if it can't be pickled.
-                self._save(error)
-            self.channel.post(f"{self.rank}.failed", failure)
+
+    def _report(self, error: BaseException) -> None:
+        earlier = len(self.channel.gather("failed", range(self.size), Failure))
+        failure = describe_exception(self.rank, error, earlier)
+        _flush()
+        with contextlib.suppress(Exception):  # The traceback is enough if it can't be pickled.
+            self._save(error)
+        if self.interrupter and self.monitor:  # The caller must learn whether the ranks are level.
+            self.monitor.report_return()
+        self.channel.post(f"{self.rank}.failed", failure)
+
+    def _post_mortem(self, error: BaseException) -> None:
+        try:
+            self.debugger.post_mortem(error.with_traceback(own_frames(error)))
+        except Exception as trouble:
+            print(trouble, file=sys.stderr)
+        _flush()
+        self.channel.take(f"{self.rank}.debug")
+
+    def _doze(self) -> None:
+        if self.bell is None:
+            time.sleep(0.02)
+        elif select.select([self.bell], [], [], 0.1)[0]:
+            with contextlib.suppress(OSError):
+                self.bell.recv(1)
 
     def _join(self) -> None:
         spec: Spec = pickle.loads((self.folder / "spec").read_bytes())
@@ -77,15 +119,37 @@ class _Rank:
         _imitate_caller(spec)
         os.environ.update(setup.environ | setup.mask)
         accelerator.stores = accelerator.parts_of(dist.FileStore(str(self.folder / "store"), -1))
-        accelerator.join_group(place, setup, accelerator.fresh_store(place))
+        timeout = _WHILE_DEBUGGING if spec.explain and spec.has_terminal else None
+        accelerator.join_group(place, setup, accelerator.fresh_store(place), timeout)
         board = Board(self.folder / "board", self.rank, self.size) if spec.explain else None
         self.ledger = Ledger(self.rank, self.size, board)
+        self._connect_to_reader(spec, setup.device.type)
+        if spec.lives:
+            self._live()
+
+    def _connect_to_reader(self, spec: Spec, device_type: str) -> None:
+        send = messages.Sender(self.folder, self.rank)
+        self.loggers = logs.Follower(send)
+        self.debugger.install()
+        patches.after_import("tqdm.std", lambda std: bars.send_bars(std.tqdm, send, spec.redraws))
+        patches.send_definitions_to_workers()
+        if spec.notebook:
+            displays.send_displays(send)
+        if self.rank == 0 and self.size > 1 and device_type == "cpu":
+            patches.after_import("accelerate.state", patches.warn_if_accelerate_trains_alone)
+
+    def _live(self) -> None:
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        shipping.received = []
+        self.interrupter = Interrupter(self.ledger, lambda: self.channel)
+        self.bell = socket.socket(type=socket.SOCK_DGRAM)
+        self.bell.bind(("127.0.0.1", 0))
+        FolderChannel(self.folder).post(f"{self.rank}.bell", self.bell.getsockname()[1])
 
     def _answer(self) -> Request:
         request, ledger = self.channel.read("request", Request), self.ledger
         assert request is not None
-        call = load_call(self.channel.folder / "call")
-        self.definitions = call.definitions
+        self.loggers.follow(request.loggers)
         ledger.recorded = [] if request.record else None
         if ledger.board or request.record:
             hooks.install(ledger)
@@ -93,11 +157,11 @@ class _Rank:
             hooks.remove()
         # Even without hooks, it can say where the rank is.
         self.monitor = Monitor(ledger, self.channel)
-        sampler = Sampler(ledger) if request.record else None
-        self._save(run_program(call.fn, *call.args))
-        if sampler:
-            sampler.stop()
-            self.channel.post(f"{self.rank}.pace", sampler.pace())
+        self.definitions = []
+        if self.rank in request.absent:
+            self._save(None)
+        else:
+            self._run(request)
         if request.last:  # Do what Python does at exit.
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
@@ -105,6 +169,24 @@ class _Rank:
         self.monitor.report_return()
         self.channel.post(f"{self.rank}.done", take_events(ledger))
         return request
+
+    def _run(self, request: Request) -> None:
+        call = load_call(self.channel.folder / "call")
+        self.definitions = call.definitions
+        sampler = Sampler(self.ledger) if request.record else None
+        try:
+            with (
+                self.interrupter.during(request.absent)
+                if self.interrupter
+                else contextlib.nullcontext()
+            ):
+                result = run_program(call.fn, *call.args)
+        finally:
+            if sampler:
+                sampler.stop()
+        self._save(result)
+        if sampler:
+            self.channel.post(f"{self.rank}.pace", sampler.pace())
 
     def _save(self, value: object) -> None:
         save_result(value, self.channel.folder / f"{self.rank}.result", self.definitions)

@@ -31,6 +31,8 @@ from everyrank._launch.cells import cell_name
 from everyrank._watch.sites import file_names
 
 _shared: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("shared")
+received: list[Any] | None = None
+"""In a session's rank: the classes that came from the caller. It knows no other by name."""
 
 
 @dataclass
@@ -83,6 +85,8 @@ def load_call(path: Path) -> Call:
     for name, lines in call.sources.items():
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
     file_names.update({file: name for file, name in call.names.items() if name})
+    if received is not None:
+        received.extend(item for item in call.definitions if isinstance(item, type))
     # Object collectives use the standard pickler, which looks a cell's class up in __main__.
     for item in call.definitions:
         if item.__module__ and item.__qualname__.isidentifier():
@@ -103,7 +107,7 @@ def save_result(value: Any, file: Path | IO[bytes], definitions: Sequence[Any]) 
             raise TypeError("a DDP wrapper needs its process group: return its .module")
         if id(obj) in index:
             return _definition, (index[id(obj)],)
-        return _by_name(obj)
+        return _by_name(obj) if received is None or any(obj is each for each in received) else None
 
     advice = "Return plain data, such as tensors, numbers or a state_dict."
     _save(value, file, reduce, [], {"the result": value}, advice)

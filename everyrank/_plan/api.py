@@ -6,8 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
+from everyrank._launch.supervisor import Supervisor
 from everyrank._plan import advice, report
 from everyrank._plan.request import PlanError, Request, Shape, bytes_in
 from everyrank._plan.results import Plan, Rehearsal
@@ -69,7 +69,7 @@ def plan(
         speeds,
     )
     workers = min(_MOST_WORKERS, os.cpu_count() or 1)
-    with Session(workers, "cpu", explain=False) as session:
+    with Supervisor(workers, "cpu", explain=False) as session:
         if isinstance(survey := session.call(Call(_work, ("survey", request)))[0], str):
             raise PlanError(survey)
 

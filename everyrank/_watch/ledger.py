@@ -63,6 +63,7 @@ class Ledger:
     ) -> None:
         self.rank, self.world_size, self.board, self.strict = rank, world_size, board, strict
         self.lock = threading.RLock()
+        self.unlocked = threading.Condition(self.lock)
         self.counts: dict[Series, int] = {}
         self.broken: set[Series] = set()
         self.rejected: set[tuple[Series, int]] = set()
@@ -82,6 +83,8 @@ class Ledger:
         """The default group's number, and whether its ranks are those of the job."""
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self.begun = self.changes = 0
+        self.gate: Callable[[Op], bool] | None = None
+        """An operation waits to be begun until this lets it."""
         self.recorded: list[Op] | deque[Op] | None = None
         self.spans: list[Span] | deque[Span] = []
 
@@ -89,6 +92,8 @@ class Ledger:
         """Number ``op``. If a peer's differs, hold it back until the job is ended."""
         thread = threading.get_ident()
         with self.lock:
+            while self.gate and not self.gate(op):
+                self.unlocked.wait(0.01)
             self.sweep(everything=False)
             self.check_handle()
             op.index, op.order, op.start = self.counts.get(op.series, 0), self.begun, now()

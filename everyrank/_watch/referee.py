@@ -3,8 +3,9 @@
 import time
 
 from everyrank._errors import DeadlockError, JobTimeout
-from everyrank._watch.channel import Channel
+from everyrank._watch.channel import Channel, wait_until
 from everyrank._watch.judge import Fault, Finding, explain_fault, explain_timeout, find_fault
+from everyrank._watch.judge.wording import positions
 from everyrank._watch.packing import gather_states
 from everyrank._watch.records import State
 
@@ -65,6 +66,19 @@ class Referee:
             return deadlock_error(explain_fault(fault, self.states, self.world_size))
         assert self.timeout is not None
         return JobTimeout(explain_timeout(self.timeout, self.states, self.world_size))
+
+    def whereabouts(self) -> str:
+        """Say where each rank is, or nothing if none has begun."""
+        ranks = range(self.world_size)
+        self._ask()
+
+        def all_answered() -> bool:
+            self.states |= gather_states(self.channel, ranks)
+            return sum(each.answers == self.question for each in self.states.values()) == len(ranks)
+
+        wait_until(all_answered, _SETTLE_SECONDS)
+        self.channel.take("question")
+        return positions(self.states, ranks) if self.states else ""
 
     def _ask(self) -> None:
         """Have every rank report all that it knows."""

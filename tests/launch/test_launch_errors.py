@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import RankError, launch
-from everyrank._launch import client, limits, session
+from everyrank._launch import client, limits, supervisor
 
 
 def failure(fn, *args, **options):
@@ -153,8 +153,8 @@ def test_of_two_unrelated_failures_the_earlier_is_blamed(monkeypatch):
         raise KeyError(dist.get_rank())
 
     launch(int)
-    look = session.Session._failures
-    monkeypatch.setattr(session.Session, "_failures", lambda *a: time.sleep(1) or look(*a))
+    look = supervisor.Supervisor._failures
+    monkeypatch.setattr(supervisor.Supervisor, "_failures", lambda *a: time.sleep(1) or look(*a))
     assert failure(train).rank == 1
 
 

@@ -5,13 +5,13 @@ import runpy
 import sys
 from typing import Any
 
-from everyrank._launch.session import Session
+from everyrank._launch.supervisor import Supervisor
 
 
 def main(script: str, notes: str) -> None:
-    call = Session.call
+    call = Supervisor.call
 
-    def noted(self: Session, *args: Any, **options: Any) -> list[Any]:
+    def noted(self: Supervisor, *args: Any, **options: Any) -> list[Any]:
         if self.calls == 0:
             setups = [setup for _, setup in self.spec.ranks]
             launch = [setups[0].backend, [str(setup.device) for setup in setups]]
@@ -20,6 +20,6 @@ def main(script: str, notes: str) -> None:
                 file.write(json.dumps(launch) + "\n")
         return call(self, *args, **options)
 
-    Session.call = noted  # type: ignore[method-assign]
+    Supervisor.call = noted  # type: ignore[method-assign]
     sys.argv[:] = [script]
     runpy.run_path(script, run_name="__main__")

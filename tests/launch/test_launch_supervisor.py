@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from everyrank import DeadlockError, RankError, record
 from everyrank._launch import client
-from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
+from everyrank._launch.supervisor import Supervisor
 
 LIMIT = timedelta(seconds=60)
 
@@ -28,7 +28,7 @@ def test_ranks_keep_their_state_and_their_group_between_calls(start_method, caps
         print("added", amount)
         return os.getpid(), kept.item()
 
-    with Session(2) as session:
+    with Supervisor(2) as session:
         pids, sums = zip(*call(session, add, 1), strict=True)
         assert sums == (2, 2) and capsys.readouterr().out == "added 1\n" * 2
         assert call(session, add, 3) == [(pid, 10) for pid in pids]
@@ -38,7 +38,7 @@ def test_ranks_keep_their_state_and_their_group_between_calls(start_method, caps
 
 
 def test_each_call_is_recorded_apart():
-    with Session(2, explain=False) as session:
+    with Supervisor(2, explain=False) as session:
         call(session, dist.barrier)
         for _ in range(2):
             with record() as timeline:
@@ -56,7 +56,7 @@ def test_each_call_is_recorded_apart():
     ],
 )
 def test_a_later_call_that_fails_is_explained_and_ends_the_session(program, error, text):
-    with Session(2) as session:
+    with Supervisor(2) as session:
         call(session, dist.barrier)
         with pytest.raises(error, match=text):
             call(session, program)
@@ -66,7 +66,7 @@ def test_a_later_call_that_fails_is_explained_and_ends_the_session(program, erro
 
 
 def test_a_call_that_cannot_be_sent_leaves_the_session_alive():
-    with Session(1) as session:
+    with Supervisor(1) as session:
         first = call(session, os.getpid)
         with pytest.raises(Exception, match="argument 1, a generator"):
             call(session, print, (x for x in "ab"))

@@ -1,0 +1,144 @@
+"""``%%ranks`` and ``%ranks``, for IPython and Jupyter."""
+
+import argparse
+import shlex
+import sys
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class
+from IPython.display import display
+
+from everyrank._errors import DeadlockError, RankError
+from everyrank._launch import namespace
+from everyrank._launch.cells import without_traceback
+from everyrank._launch.session import Session
+from everyrank._launch.shipping import Call
+from everyrank._watch.judge.phrases import name_ranks
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. Write {self.usage}")
+
+
+def _parser() -> _Parser:
+    usage = "%%ranks [N] [--device TYPE] [--on RANK ...] [--in NAME ...] [--out NAME ...]"
+    parser = _Parser("%%ranks", usage, add_help=False, allow_abbrev=False)
+    parser.add_argument("size", nargs="?", type=int, metavar="N")
+    parser.add_argument("--device")
+    parser.add_argument("--on", nargs="+", type=int)
+    parser.add_argument("--in", nargs="+", default=[], dest="given")
+    parser.add_argument("--out", nargs="+", default=[])
+    return parser
+
+
+@magics_class
+class RankMagics(Magics):
+    shell: Any
+    session: Session | None = None
+
+    @line_cell_magic
+    def ranks(self, line: str, cell: str | None = None) -> None:
+        """Run a cell on ranks that keep their variables.
+
+        %%ranks N            start N ranks, unless N are there, and run the cell on them
+        %%ranks              run it on the ranks that are there
+          --device TYPE      such as cpu, with N
+          --on 0 2           on these ranks only
+          --in a b           first copy these variables of the notebook to the ranks
+          --out c d          afterwards copy these to the notebook, as lists with one item a rank
+
+        %ranks               say which ranks there are
+        %ranks restart       forget their variables
+        %ranks stop          end them
+        %ranks debug         open pdb on the rank that last raised an exception
+        """
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            raise UsageError(f"{error}, in {line!r}") from None
+        try:
+            if cell is None:
+                self._command(" ".join(words))
+            else:
+                self._cell(_parser().parse_args(words), cell)
+        except (RankError, DeadlockError) as error:
+            raise without_traceback(error) from None
+
+    def _command(self, word: str) -> None:
+        if word not in ("", "restart", "stop", "debug"):
+            raise UsageError(
+                f"%ranks takes restart, stop or debug, not {word!r}. To run code, begin its cell "
+                "with %%ranks."
+            )
+        if self.session is None:
+            print("There are no ranks. Start some with %%ranks 2.")
+        elif word == "stop":
+            self.stop()
+        elif word:
+            getattr(self.session, word)()
+        else:
+            print(f"There are {self.session.world_size} ranks.")
+
+    def stop(self) -> None:
+        if self.session is not None:
+            self.session.close()
+            self.session = None
+
+    def _cell(self, options: argparse.Namespace, cell: str) -> None:
+        variables = self.shell.user_ns
+        if missing := [name for name in options.given if name not in variables]:
+            raise UsageError(f"--in {missing[0]}: the notebook has no such variable.")
+        # The counter has moved on by now. The empty line stands for the one with %%ranks.
+        source, name = f"\n{cell}", f"Cell In[{self.shell.execution_count - 1}]"
+        try:
+            namespace.compile_cell(source, name)
+        except SyntaxError as error:
+            raise without_traceback(error) from None
+        session = self._session(options)
+        if options.on and not set(options.on) <= set(range(session.world_size)):
+            raise UsageError(f"--on takes ranks from 0 to {session.world_size - 1}.")
+        chosen = sorted(set(options.on or range(session.world_size)))
+        if given := {each: variables[each] for each in options.given}:
+            session._call(Call(namespace.assign, (given,), given), chosen)
+        results = session._call(Call(namespace.run_cell, (source, name)), chosen)
+        _show(dict(zip(chosen, results, strict=True)))
+        for each in options.out:
+            variables[each] = session._call(Call(namespace.look_up, (each,)), chosen)
+
+    def _session(self, options: argparse.Namespace) -> Session:
+        old = self.session
+        if options.size is None:
+            if old is None or options.device:
+                raise UsageError("Say how many ranks to start, as in %%ranks 2.")
+            return old
+        if old and old.world_size == options.size and options.device in (None, old._device):
+            return old
+        try:
+            new = Session(options.size, options.device)
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(str(error)) from None
+        if old:
+            self.stop()
+            print(f"everyrank: the {old.world_size} old ranks have ended.", file=sys.stderr)
+        self.session = new
+        return new
+
+
+def _show(results: dict[int, Any]) -> None:
+    alike: list[tuple[Any, list[int]]] = []
+    for rank, looks in results.items():
+        if (same := next((ranks for each, ranks in alike if each == looks), None)) is None:
+            alike.append((looks, same := []))
+        same.append(rank)
+    for looks, ranks in alike:
+        if looks is None:
+            continue
+        (data, metadata), label = looks, f"{name_ranks(ranks).capitalize()}:"
+        if data.keys() == {"text/plain"}:
+            gap = "\n" if "\n" in data["text/plain"] else " "
+            data = {"text/plain": label + gap + data["text/plain"]}
+        else:
+            print(label, flush=True)
+        display(data, raw=True, metadata=metadata)
