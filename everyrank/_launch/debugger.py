@@ -74,7 +74,7 @@ class _Pdb(pdb.Pdb):
         super().__init__(stdin=streams, stdout=streams, skip=ours, nosigint=True, readrc=False)
         self.prompt, self.resumed, self.owner = "", resumed, owner
 
-    def interaction(self, frame: FrameType | None, traceback: TracebackType | None) -> None:  # type: ignore[override]
+    def interaction(self, frame: FrameType | None, traceback: TracebackType | None) -> None:
         """The turn passes whenever a rank moves on: its next line may need the others."""
         turn = self.owner.channel().folder / "turn"
         wait_until(lambda: _take(turn.mkdir))

@@ -1,5 +1,6 @@
 """Put a rank's exception or death into words."""
 
+import ast
 import bdb
 import os
 import signal
@@ -47,7 +48,7 @@ class Failure:
 
 def own_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_MACHINERY):
+    while frames and frames.tb_frame.f_code.co_filename.startswith((*_MACHINERY, ast.__file__)):
         frames = frames.tb_next
     return frames
 

@@ -92,10 +92,6 @@ class RankMagics(Magics):
             raise UsageError(f"--in {missing[0]}: the notebook has no such variable.")
         # The counter has moved on by now. The empty line stands for the one with %%ranks.
         source, name = f"\n{cell}", f"Cell In[{self.shell.execution_count - 1}]"
-        try:
-            namespace.compile_cell(source, name)
-        except SyntaxError as error:
-            raise without_traceback(error) from None
         session = self._session(options)
         if options.on and not set(options.on) <= set(range(session.world_size)):
             raise UsageError(f"--on takes ranks from 0 to {session.world_size - 1}.")

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from everyrank import accelerator
+from everyrank._imports import after_import
 from everyrank._launch import patches, shipping
 from everyrank._launch.debugger import Debugger
 from everyrank._launch.failures import Failure, describe_exception, own_frames
@@ -131,16 +132,16 @@ class _Rank:
         send = messages.Sender(self.folder, self.rank)
         self.loggers = logs.Follower(send)
         self.debugger.install()
-        patches.after_import("tqdm.std", lambda std: bars.send_bars(std.tqdm, send, spec.redraws))
+        after_import("tqdm.std", lambda std: bars.send_bars(std.tqdm, send, spec.redraws))
         patches.send_definitions_to_workers()
         if spec.notebook:
             displays.send_displays(send)
         if self.rank == 0 and self.size > 1 and device_type == "cpu":
-            patches.after_import("accelerate.state", patches.warn_if_accelerate_trains_alone)
+            after_import("accelerate.state", patches.warn_if_accelerate_trains_alone)
 
     def _live(self) -> None:
         sys.modules["__main__"] = types.ModuleType("__main__")
-        shipping.received = []
+        shipping.received = {}
         self.interrupter = Interrupter(self.ledger, lambda: self.channel)
         self.bell = socket.socket(type=socket.SOCK_DGRAM)
         self.bell.bind(("127.0.0.1", 0))

@@ -11,6 +11,7 @@ import functools
 import importlib
 import inspect
 import io
+import itertools
 import linecache
 import marshal
 import operator
@@ -31,8 +32,11 @@ from everyrank._launch.cells import cell_name
 from everyrank._watch.sites import file_names
 
 _shared: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("shared")
-received: list[Any] | None = None
-"""In a session's rank: the classes that came from the caller. It knows no other by name."""
+received: dict[type, tuple[int, int]] | None = None
+"""In a session's rank: the classes that came with a call, and their keys in ``sent``."""
+sent: dict[tuple[int, int], type] = {}
+"""In a session's caller."""
+_numbers = itertools.count()
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Call:
     args: tuple[Any, ...]
     parts: dict[str, Any] | None = None
     """The reader's names for what is inside those two, should something fail to be sent."""
+    number: int = field(default_factory=_numbers.__next__)
     # Pickling the fields above fills in these three, which are pickled after them.
     definitions: list[Any] = field(default_factory=list)
     """The classes and functions that travel by value."""
@@ -69,6 +74,11 @@ def save_call(call: Call, file: Path | IO[bytes], to_peers: bool = False) -> Non
     _save(call, file, reduce, call.definitions, call.parts or parts, advice)
 
 
+def classes_of(call: Call) -> dict[tuple[int, int], type]:
+    numbered = enumerate(call.definitions)
+    return {(call.number, index): item for index, item in numbered if isinstance(item, type)}
+
+
 def load_peers_call(file: IO[bytes]) -> Call:
     call: Call = _load(file)
     return call
@@ -86,7 +96,7 @@ def load_call(path: Path) -> Call:
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
     file_names.update({file: name for file, name in call.names.items() if name})
     if received is not None:
-        received.extend(item for item in call.definitions if isinstance(item, type))
+        received.update({item: key for key, item in classes_of(call).items()})
     # Object collectives use the standard pickler, which looks a cell's class up in __main__.
     for item in call.definitions:
         if item.__module__ and item.__qualname__.isidentifier():
@@ -107,7 +117,11 @@ def save_result(value: Any, file: Path | IO[bytes], definitions: Sequence[Any]) 
             raise TypeError("a DDP wrapper needs its process group: return its .module")
         if id(obj) in index:
             return _definition, (index[id(obj)],)
-        return _by_name(obj) if received is None or any(obj is each for each in received) else None
+        if received is None:
+            return _by_name(obj)
+        return (
+            (_sent_class, (received[obj],)) if isinstance(obj, type) and obj in received else None
+        )
 
     advice = "Return plain data, such as tensors, numbers or a state_dict."
     _save(value, file, reduce, [], {"the result": value}, advice)
@@ -123,6 +137,10 @@ def load_result(file: Path | IO[bytes], definitions: Sequence[Any]) -> Any:
 
 def _definition(index: int) -> Any:
     return _shared.get()[index]
+
+
+def _sent_class(key: tuple[int, int]) -> type:
+    return sent[key]
 
 
 def _by_name(obj: Any) -> Any:

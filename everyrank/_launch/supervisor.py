@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import torch
 
-from everyrank._launch import terminal
+from everyrank._launch import shipping, terminal
 from everyrank._launch.cells import in_notebook, name_cells, without_traceback
 from everyrank._launch.client import connect, uses_fork
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exit
@@ -89,6 +89,8 @@ class Supervisor:
         channel = FolderChannel(self.folder / str(self.calls))
         channel.folder.mkdir(exist_ok=True)
         save_call(call, channel.folder / "call")
+        if self.spec.lives:
+            shipping.sent.update(shipping.classes_of(call))
         if self.calls == 0:
             check_room(len(self.ranks), uses_fork(), (channel.folder / "call").stat().st_size)
             (self.folder / "spec").write_bytes(pickle.dumps(self.spec))

@@ -22,8 +22,8 @@ from finetune_inputs import conversations, save_model
 
 from everyrank import tiny
 from everyrank._launch.processes import loopback_interface
-from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
+from everyrank._launch.supervisor import Supervisor
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def run(inputs):
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
             dist.barrier()
 
-    with Session(2, "cpu", False) as session:
+    with Supervisor(2, "cpu", False) as session:
 
         def run(out, *words, largest_file=None):
             flags = parse(inputs, out, *words)

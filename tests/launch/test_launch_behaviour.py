@@ -24,7 +24,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import current_device, init_distributed, launch
-from everyrank._launch import client, relay
+from everyrank._launch import client
+from everyrank._launch.output import relay
 
 
 # The one spawned launch that is not left to the slow tests.

@@ -185,7 +185,7 @@ def test_timeout(start_method, timeout):
     ],
 )
 def test_bad_arguments_start_nothing(args, options, kind, text, monkeypatch):
-    monkeypatch.setattr(session, "connect", lambda: pytest.fail("a server was asked for"))
+    monkeypatch.setattr(supervisor, "connect", lambda: pytest.fail("a server was asked for"))
     with pytest.raises(kind, match=text):
         launch(*args, **options)
 

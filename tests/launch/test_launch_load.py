@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 from everyrank import RankError, launch
-from everyrank._launch import client, relay
+from everyrank._launch import client
+from everyrank._launch.output import relay
+from everyrank._launch.output.bars import Bars
 
 
 def sizes(name, small, full):
@@ -155,7 +157,7 @@ def test_a_flood_does_not_hide_a_failure(start_method, capsys):
 def test_a_line_that_is_half_written_is_not_split_by_another_ranks(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(relay, "HOLD_SECONDS", -1)
     (tmp_path / "1.out").write_text("other\n")
-    output = relay.Relay(tmp_path, 2, "stdout")
+    output = relay.Relay(tmp_path, 2, "stdout", Bars())
     output.pump(())
     with (tmp_path / "0.out").open("a", buffering=1) as file:
         for piece in ("one\ntw", "o\n"):

@@ -62,9 +62,10 @@ def padded_evaluation(pair: Pair, index: int) -> Verdict | None:
         evidence = f"The ranks score {size + extra} samples, where the set has {size}."
         if off:
             evidence += f" The port prints {theirs[off[0]]!r}, and the reference {ours[off[0]]!r}."
+        number = pair.one.steps[index - 1].number if index else 0
         return Verdict(
             DIFFERENT,
-            f"After step {pair.one.steps[index - 1].number if index else 0}, the evaluation counts samples twice",
+            f"After step {number}, the evaluation counts samples twice",
             evidence,
             "A DistributedSampler repeats samples to make equal shares. Count each sample once.",
             "data_and_evaluation",
