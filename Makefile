@@ -36,7 +36,7 @@ NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 NEEDS.test-cluster := nbformat
 NEEDS.test-package := hatchling nbformat
 NEEDS.test-site := nbformat playwright
-NEEDS.bench := accelerate deepspeed peft pyarrow torchvision transformers
+NEEDS.bench := accelerate deepspeed ipyparallel peft pyarrow torchvision transformers
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check

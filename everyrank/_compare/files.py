@@ -36,7 +36,8 @@ class Guard:
         sys.addaudithook(self._audit)
         # These two write from native code, where no audit hook sees it.
         after_import("torch", lambda torch: wrap(torch, "save", self._save))
-        after_import("safetensors", lambda library: wrap(library, "serialize_file", self._save))
+        for name in ("safetensors.torch", "safetensors.numpy"):
+            after_import(name, lambda library: wrap(library, "serialize_file", self._save))
 
     def _save(self, save: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return save(obj, self.divert(f), *args, **kwargs)
