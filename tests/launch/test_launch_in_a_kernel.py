@@ -35,7 +35,7 @@ class Notebook:
             name = content.get("transient", {}).get("display_id")
             if kind == "stream":
                 self.outputs.append({"text": content["text"]})
-                if interrupt_at and interrupt_at in content["text"]:
+                if content["text"] == interrupt_at:
                     self.manager.interrupt_kernel()
             elif kind == "error":
                 self.outputs.append({"text": "\n".join(content["traceback"])})
@@ -205,7 +205,7 @@ def test_an_interrupt_of_a_launch_shows_each_ranks_line(notebook):
             print("waiting"); dist.all_reduce(torch.ones(1))
         launch(uneven)
         """,
-        interrupt_at="waiting",
+        interrupt_at="waiting\n",
     )
     assert "while dist.get_rank() == 1: pass" in text and "dist.all_reduce(torch" in text
     assert text.endswith("KeyboardInterrupt") and "_launch" not in text
