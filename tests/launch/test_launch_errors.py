@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import RankError, launch
-from everyrank._launch import client, limits, session
+from everyrank._launch import client, limits, supervisor
 
 
 def failure(fn, *args, **options):
@@ -153,8 +153,8 @@ def test_of_two_unrelated_failures_the_earlier_is_blamed(monkeypatch):
         raise KeyError(dist.get_rank())
 
     launch(int)
-    look = session.Session._failures
-    monkeypatch.setattr(session.Session, "_failures", lambda *a: time.sleep(1) or look(*a))
+    look = supervisor.Supervisor._failures
+    monkeypatch.setattr(supervisor.Supervisor, "_failures", lambda *a: time.sleep(1) or look(*a))
     assert failure(train).rank == 1
 
 
@@ -185,7 +185,7 @@ def test_timeout(start_method, timeout):
     ],
 )
 def test_bad_arguments_start_nothing(args, options, kind, text, monkeypatch):
-    monkeypatch.setattr(session, "connect", lambda: pytest.fail("a server was asked for"))
+    monkeypatch.setattr(supervisor, "connect", lambda: pytest.fail("a server was asked for"))
     with pytest.raises(kind, match=text):
         launch(*args, **options)
 
