@@ -76,6 +76,8 @@ def test_a_lesson_gets_only_what_it_uses(clone):
     assert would_install(clone, "run") == set()
     for name, lesson in all_lessons().items():
         signs = {"deepspeed": "import deepspeed", "py-spy": '"py-spy"', "pyarrow": "lesson_data("}
+        signs |= {"accelerate": "from accelerate ", "transformers": "from transformers "}
+        signs |= {"lightning": "import lightning"}
         used = {package for package, sign in signs.items() if sign in lesson.read()}
         assert would_install(clone, "run", f"LESSON={name}") == used, name
 
