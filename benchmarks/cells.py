@@ -9,6 +9,7 @@ import time
 import ipyparallel
 from _report import machine, spread
 from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 ROUNDS, CELLS = 5, 40
 
@@ -23,7 +24,7 @@ def milliseconds(shell: InteractiveShell, cell: str) -> float:
 
 def main(folder: str) -> None:
     os.environ.update(IPYTHONDIR=folder, EVERYRANK_DEVICE="cpu")
-    shell = InteractiveShell.instance()
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     shell.run_line_magic("load_ext", "everyrank")
     print(f"{machine()}, ipyparallel {ipyparallel.__version__}")
     for size in (2, 4):
