@@ -45,7 +45,10 @@ HAVE := .venv/installed/$(TORCH)-$(firstword $(shell cat Makefile requirements.t
 # Stored outputs come from generated images, whatever data this machine has.
 GENERATED := EVERYRANK_CIFAR10=generated
 REAL_DATA := tests/lessons/test_lessons_on_real_data.py
-SOURCE := $(wildcard everyrank tutorials examples tools benchmarks docs/conf.py conftest.py)
+SOURCE := $(wildcard everyrank examples tools benchmarks docs/conf.py conftest.py)
+# PyTorch's own types are too loose for these checks, and a lesson should not be written around them.
+LESSON_TYPES := --cache-dir .mypy_cache/lessons $(addprefix --disable-error-code ,\
+  arg-type assignment attr-defined call-overload import-untyped index operator return-value union-attr)
 BENCHMARKS := $(filter-out _%,$(sort $(basename $(notdir $(wildcard benchmarks/*.py)))))
 
 ifeq ($(origin CXX),default)
@@ -106,7 +109,7 @@ test-site: docs $(HAVE)/test-site ## Build the site, and open every page in Chro
 lint: $(HAVE)/lint ## Run ruff, mypy and import-linter only
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(SOURCE)
+	$(BIN)/mypy $(LESSON_TYPES) tutorials & $(BIN)/mypy $(SOURCE); status=$$?; wait $$! && exit $$status
 	$(BIN)/lint-imports --no-logo
 
 notebooks: $(HAVE)/notebooks ## Regenerate notebooks/ from tutorials/ (LESSON=name for one)

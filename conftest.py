@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 from tools import devices
-from tools.exercises import Trial, trials
+from tools.exercises import Trial, trials, wrong_answers
 
 
 class _Exercise(pytest.Item):
@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         after = items.index(last) + 1
         items[after:after] = [
             _Exercise.from_parent(notebook, name=trial.name, trial=trial)  # type: ignore[arg-type]
-            for trial in trials(nbformat.read(last.path, as_version=4).cells)
+            for trial in trials(nbformat.read(last.path, 4).cells, wrong_answers(last.path))
         ]
     # On an accelerator, cells still run and assert, but the stored text is the CPU's.
     if cells and devices.accelerator() is not None:

@@ -1,7 +1,8 @@
 """Figures in the course's look, with alt text, wherever a lesson runs.
 
 Start a figure with :func:`subplots`, draw on it with Matplotlib as usual, and end it with
-:func:`show`. Nothing here changes ``matplotlib.rcParams`` or opens a window.
+:func:`show`. The commonest plots take one call. Nothing here changes ``matplotlib.rcParams`` or
+opens a window.
 """
 
 import base64
@@ -9,23 +10,36 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.rcsetup
 import matplotlib.style
 from matplotlib.figure import Figure
 from PIL import Image, ImageChops
 
+from everyrank._draw.charts import draw_bars, draw_curves
 from everyrank._draw.colors import COLORS, rank_color
 from everyrank._draw.placement import draw_placement
 from everyrank._draw.timeline import draw_timeline
 from everyrank._launch.cells import in_notebook
 from everyrank._launch.output import displays
 
-__all__ = ["draw_placement", "draw_timeline", "rank_color", "show", "subplots"]
+if TYPE_CHECKING:
+    from everyrank._watch.timeline import Timeline
+
+__all__ = [
+    "draw_placement",
+    "draw_timeline",
+    "rank_color",
+    "show",
+    "show_bars",
+    "show_curves",
+    "show_timeline",
+    "subplots",
+]
 
 _AXES_OPTIONS = (
     "sharex",
@@ -85,6 +99,65 @@ def show(fig: Figure, *, alt: str) -> None:
         )
     elif os.environ.get("RANK", "0") == "0":
         print(f"Figure: {alt}\n  ({_save(png)})")
+
+
+def show_curves(
+    curves: Mapping[str, Any], *, title: str, alt: str, reference: str | None = None, **axes: Any
+) -> None:
+    """Show a line for each name. A curve is its values, or a tuple ``(xs, ys)``.
+
+    A name that begins like ``rank 1`` gets that rank's colour, and the one named by ``reference``
+    is wide and pale, behind the others. ``axes`` goes to ``Axes.set``, as in ``xlabel="step"``.
+    """
+    fig, ax = subplots(figsize=(6.4, 3.7))
+    draw_curves(ax, curves, reference)
+    ax.set(**axes)
+    _finish(fig, title, alt)
+
+
+def show_bars(
+    bars: Mapping[str, Any], *, title: str, alt: str, xlabel: str, label: str = "{:g}"
+) -> None:
+    """Show a horizontal bar for each name: a number, or a dictionary of up to four parts to stack.
+
+    ``label`` formats the total at the end of each bar.
+    """
+    fig, ax = subplots(figsize=(6.4, 1.5 + 0.36 * len(bars)))
+    draw_bars(ax, bars, label)
+    ax.set_xlabel(xlabel)
+    _finish(fig, title, alt)
+
+
+def show_timeline(
+    timeline: "Timeline | Mapping[str, Timeline]",
+    *,
+    title: str,
+    alt: str,
+    during: str | None = None,
+) -> None:
+    """Show what :func:`draw_timeline` draws. Timelines by name are stacked, on one clock."""
+    named = timeline if isinstance(timeline, Mapping) else {"": timeline}
+    ranks = [len({e.rank for e in (*t.spans(), *t.collectives())}) for t in named.values()]
+    heights = [0.65 + 0.45 * count for count in ranks]
+    fig, axes = subplots(
+        len(named), sharex=True, squeeze=False, figsize=(6.4, 0.9 + sum(heights))
+    )
+    for ax, (name, each) in zip(axes[:, 0], named.items(), strict=True):
+        draw_timeline(ax, each, during=during)
+        ax.set_title(name, loc="left", size=10)
+        ax.label_outer()
+    fig.suptitle(title)
+    show(fig, alt=alt)
+
+
+def _finish(fig: Figure, title: str, alt: str) -> None:
+    """Title a chart, with its legend where no data can be."""
+    names = fig.axes[0].get_legend_handles_labels()[1]
+    if len(names) > 1:
+        columns = max(1, min(len(names), 72 // (max(map(len, names)) + 8)))
+        fig.legend(loc="outside lower center", ncols=columns, frameon=False)
+    fig.suptitle(title)
+    show(fig, alt=alt)
 
 
 def _look() -> AbstractContextManager[None]:

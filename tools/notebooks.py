@@ -26,7 +26,7 @@ from nbformat import NotebookNode, v4
 
 from everyrank._lessons import ROOT, WELCOME, Lesson, LessonError, all_lessons, find_lesson
 from tools import ENVIRONMENT, METADATA, pages
-from tools.exercises import trials
+from tools.exercises import trials, wrong_answers
 from tools.markdown import cells
 from tools.welcome import guides
 
@@ -111,7 +111,7 @@ def _execute(notebook: NotebookNode, lesson: Lesson) -> None:
                 for index, cell in enumerate(notebook.cells):
                     client.execute_cell(cell, index, client.code_cells_executed + 1)
                 kernel: Any = client.kc
-                for trial in trials(notebook.cells):
+                for trial in trials(notebook.cells, wrong_answers(lesson.notebook)):
                     trial.run(run_sync(kernel.execute_interactive))
         except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
             plain = re.sub(r"\x1b\[[\d;]*m", "", str(error))
