@@ -10,7 +10,7 @@ import time
 import psutil
 from _report import machine
 
-WIDTH, DEPTH, STEPS = 2048, 24, 10
+WIDTH, DEPTH, STEPS = 2048, 12, 3
 
 
 def train() -> None:

@@ -3,6 +3,7 @@
 make bench BENCH=scale
 """
 
+import statistics
 import time
 
 import psutil
@@ -45,7 +46,8 @@ def main() -> None:
     print(f"One DDP step. {machine()}")
     for size in SIZES:
         memory = f"{spread(gigabytes[size], 2)} GB" if psutil.LINUX else "(PSS needs Linux)"
-        print(f"{size:3} ranks  {spread(seconds[size], 2):28} s   {memory}")
+        ratio = statistics.median(seconds[size]) / statistics.median(seconds[SIZES[0]])
+        print(f"{size:3} ranks  {spread(seconds[size], 2):28} s  {ratio:5.1f} times   {memory}")
 
 
 if __name__ == "__main__":

@@ -38,10 +38,14 @@ def sketch(tensor: Any, scale: float = 1.0) -> Sketch:
     whole = whole.to_dense() if whole.is_sparse else whole
     flat = (torch.view_as_real(whole) if whole.is_complex() else whole).reshape(-1)
     sums = torch.zeros(_SUMS, dtype=torch.float64, device="cpu")
+    # One buffer for all the chunks: getting fresh memory can cost more than the arithmetic.
+    rows = sums.new_empty(math.ceil(min(len(flat), _CHUNK) / _SUMS), _SUMS)
     for index, chunk in enumerate(flat.split(_CHUNK)):
         shift = index * 7919 % _CHUNK  # Equal chunks must not meet equal signs.
-        signed = chunk.cpu().double() * _signs()[shift : shift + len(chunk)]
-        sums += torch.nn.functional.pad(signed, (0, -len(chunk) % _SUMS)).view(-1, _SUMS).sum(0)
+        signed, padding = rows.view(-1).tensor_split([len(chunk)])
+        signed.copy_(chunk.cpu()).mul_(_signs()[shift : shift + len(chunk)])
+        padding.zero_()
+        sums += rows.sum(0)
     return Sketch(tuple(tensor.shape), eps_of(tensor.dtype), (sums * scale).numpy().tobytes())
 
 
