@@ -5,32 +5,29 @@ DDP from scratch
 A loop that averages the gradients after ``backward()`` gives the same weights as DDP. So what is
 the rest of DDP for, and why does it fail on a model that skips a layer?
 
-You will write it in three versions: an all-reduce for each parameter, one for them all, and buckets
-that travel while the backward pass runs. The last sends exactly what DDP sends, and explains its
-rules for unused parameters and buffers. Read :lesson:`ddp_basics` and :lesson:`collectives` first.
+You will record what DDP sends, and then match it to the byte with *buckets* of gradients that
+travel while the backward pass runs. They explain DDP's rules. Read :lesson:`ddp_basics` and
+:lesson:`collectives` first.
 """
 
 # %%
-# The result to reproduce
-# -----------------------
-# The model has six equal layers, each with 1 MiB of weights and a small bias. As always, we first
-# train it in one process, on whole batches.
+# What DDP sends
+# --------------
+# The model has six equal layers, each with 1 MiB of weights and a small bias. One process, training
+# on whole batches, gives the weights to reproduce.
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from everyrank import Timeline, current_device, figures, launch, record, span
+from everyrank import Timeline, check, current_device, figures, launch, record, span
 
 WIDTH, MIB = 512, 2**20
-Weights = dict[str, torch.Tensor]
-
 torch.manual_seed(0)
 inputs = torch.randn(3, 256, WIDTH)  # (steps, batch, features)
 labels = torch.randint(WIDTH, (3, 256))  # (steps, batch)
@@ -47,21 +44,18 @@ for x, y in zip(inputs, labels, strict=True):
     optimizer.zero_grad()
     cross_entropy(reference(x), y).backward()
     optimizer.step()
-
 sizes = [parameter.nbytes for parameter in reference.parameters()]
-print(f"{len(sizes)} parameters, {sum(sizes):,} bytes")
 
 # %%
-# All versions share one training loop, and differ in what they do during ``backward()`` and just
-# after it. ``measure`` runs a version on two ranks, checks its weights against the reference, and
-# reads the sizes of the last step's all-reduces from the timeline.
+# DDP and our versions share one training loop. ``measure`` runs a version on two ranks, checks its
+# weights against the reference, and reads the last step's all-reduces from the timeline.
 
 
-def my_share(batches: torch.Tensor) -> torch.Tensor:
+def my_share(batches: Tensor) -> Tensor:
     return batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(current_device())
 
 
-def train(model: nn.Module, after_backward: Callable[[], None] = lambda: None) -> None:
+def train(model: nn.Module, after_backward: Callable[[], None] = lambda: None) -> list[Tensor]:
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     for step, (x, y) in enumerate(zip(my_share(inputs), my_share(labels), strict=True), 1):
         optimizer.zero_grad()
@@ -72,183 +66,153 @@ def train(model: nn.Module, after_backward: Callable[[], None] = lambda: None) -
                 loss.backward()
             after_backward()
         optimizer.step()
+    return [parameter.detach() for parameter in model.parameters()]
 
 
 timelines: dict[str, Timeline] = {}
 
 
-def measure(name: str, version: Callable[[], Weights]) -> list[int]:
+def measure(name: str, version: Callable[[], list[Tensor]]) -> list[int]:
     with record() as timelines[name]:
-        results = launch(version)
-    for weights in results:
-        assert_close(weights, reference.state_dict())
+        for weights in launch(version):
+            assert_close(weights, list(reference.parameters()))
     sent = [call.bytes for call in timelines[name].collectives(rank=0, during="step 3")]
     print(f"{name}: one process's weights, from {len(sent)} x all-reduce, {sum(sent):,} bytes")
     return sent
 
 
-# %%
-# Before you go on, predict: which of the three versions will send the fewest bytes?
-#
-# One all-reduce for each parameter
-# ---------------------------------
-# This is the loop from :lesson:`ddp_basics`. Each rank starts from its own seed, so the replicas
-# must first be made equal. A ``state_dict`` shares memory with the model, and broadcasting its
-# tensors overwrites the model's own.
-
-
-def make_replica() -> nn.Module:
+def real_ddp() -> list[Tensor]:
     model = make_model(seed=dist.get_rank()).to(current_device())
-    for tensor in model.state_dict().values():
-        dist.broadcast(tensor, src=0)
-    return model
+    return train(DistributedDataParallel(model, bucket_cap_mb=2))
 
 
-def per_parameter() -> Weights:
-    model = make_replica()
-
-    def average() -> None:
-        for parameter in model.parameters():
-            assert parameter.grad is not None
-            dist.all_reduce(parameter.grad)
-            parameter.grad /= dist.get_world_size()
-
-    train(model, average)
-    return model.state_dict()
-
-
-assert measure("Per parameter", per_parameter) == sizes
+sent_by_ddp = measure("DDP", real_ddp)
 
 # %%
 # One all-reduce for them all
 # ---------------------------
-# A collective costs a fixed *latency*, plus a time that grows with its bytes, as
-# :lesson:`ring_all_reduce` measured. Half of the calls above paid the latency to move a tiny bias,
-# and a real model has hundreds of such tensors. So copy the gradients into one flat tensor, and pay
-# once.
+# Twelve parameters went in three calls. Why not twelve, as in the loop of :lesson:`ddp_basics`?
+# Because each call pays a fixed *latency*, as :lesson:`ring_all_reduce` measured, even to move a
+# tiny bias, and a real model has hundreds of those. So copy the gradients into one flat tensor, and
+# pay once. Predict: does that send fewer bytes?
 
 
-def pack(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def pack(parameters: list[nn.Parameter]) -> Tensor:
     """The gradients end to end, divided so that their sum over the ranks is the mean."""
-    pieces = []
-    for parameter in parameters:
-        assert parameter.grad is not None
-        pieces.append(parameter.grad.flatten())
-    return torch.cat(pieces).div_(dist.get_world_size())
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    return torch.cat([g.flatten() for g in gradients]).div_(dist.get_world_size())
 
 
-def unpack(flat: torch.Tensor, parameters: list[nn.Parameter]) -> None:
+def unpack(flat: Tensor, parameters: list[nn.Parameter]) -> None:
     pieces = flat.split([parameter.numel() for parameter in parameters])
     for parameter, piece in zip(parameters, pieces, strict=True):
         parameter.grad = piece.view_as(parameter)
 
 
-def all_at_once() -> Weights:
+def make_replica() -> nn.Module:
+    model = make_model(seed=dist.get_rank()).to(current_device())
+    for tensor in model.state_dict().values():  # These share their memory with the model.
+        dist.broadcast(tensor, src=0)
+    return model
+
+
+def after_backward(together: bool) -> list[Tensor]:
     model = make_replica()
+    groups = [trainable(model)] if together else [[p] for p in trainable(model)]
 
     def average() -> None:
-        flat = pack(model.parameters())
-        dist.all_reduce(flat)
-        unpack(flat, list(model.parameters()))
+        for group in groups:
+            flat = pack(group)
+            dist.all_reduce(flat)
+            unpack(flat, group)
 
-    train(model, average)
-    return model.state_dict()
+    return train(model, average)
 
 
-assert measure("Flat", all_at_once) == [sum(sizes)]
+assert measure("Per parameter", lambda: after_backward(together=False)) == sizes
+assert measure("Flat", lambda: after_backward(together=True)) == [sum(sizes)]
 
 # %%
 # Buckets that overlap the backward pass
 # --------------------------------------
-# In both versions the network idles while the device computes, and then the device idles while the
-# network works. Yet the backward pass goes from the last layer to the first, so the last layer's
-# gradient is final long before it ends.
+# Either way, the network idles while the device computes, and then the device while the network
+# works. Yet the backward pass goes from the last layer to the first, so the last layer's gradient
+# is final long before it ends.
 #
-# Sending each gradient alone would bring all those latencies back. The compromise is a *bucket*: a
-# run of neighbouring parameters, sent as one tensor when the last of their gradients is ready. Two
-# tools make it possible. ``register_post_accumulate_grad_hook`` has autograd call us as soon as a
-# parameter's ``grad`` is written, and ``async_op=True`` starts a collective and returns a handle,
-# of the class ``dist.Work``, to wait on later.
+# The compromise is a *bucket*: a run of neighbouring parameters, sent as one tensor when the last
+# of their gradients is ready. ``register_post_accumulate_grad_hook`` has autograd call us as soon
+# as a parameter's ``grad`` is written, and ``async_op=True`` starts a collective and returns a
+# handle to wait on later. Our class assumes dense gradients of one dtype, and one ``backward()``
+# before each ``finish``.
 
 
 class Buckets:
     def __init__(self, model: nn.Module, cap_bytes: int) -> None:
         self.buckets: list[list[nn.Parameter]] = [[]]
-        for parameter in reversed(list(model.parameters())):  # Our guess at the gradients' order.
+        for parameter in reversed(trainable(model)):  # Our guess at the gradients' order.
             if sum(p.nbytes for p in self.buckets[-1]) >= cap_bytes:
                 self.buckets.append([])
             self.buckets[-1].append(parameter)
             parameter.register_post_accumulate_grad_hook(self.on_gradient)
-        self.ready: set[torch.Tensor] = set()
-        self.sent: list[tuple[torch.Tensor, dist.Work]] = []
+        self.ready: set[Tensor] = set()
+        self.sent: list[tuple[Tensor, dist.Work]] = []
 
-    def on_gradient(self, parameter: torch.Tensor) -> None:
+    def send(self, bucket: list[nn.Parameter]) -> None:
+        flat = pack(bucket)
+        self.sent.append((flat, dist.all_reduce(flat, async_op=True)))
+
+    def on_gradient(self, parameter: Tensor) -> None:
         self.ready.add(parameter)
         for bucket in self.buckets[len(self.sent) :]:
             if not self.ready.issuperset(bucket):
                 break  # Later buckets wait their turn, even if they are full.
-            flat = pack(bucket)
-            self.sent.append((flat, dist.all_reduce(flat, async_op=True)))
+            self.send(bucket)
 
     def finish(self) -> None:
+        for bucket in self.buckets[len(self.sent) :]:  # Held up by an unused parameter.
+            self.send(bucket)
         for bucket, (flat, work) in zip(self.buckets, self.sent, strict=True):
             work.wait()
             unpack(flat, bucket)
         self.ready, self.sent = set(), []
 
 
-# %%
-# A cap of 2 MiB puts two layers in each bucket. We give the real DDP the same cap.
-
-
-def bucketed() -> Weights:
+def bucketed() -> list[Tensor]:
     model = make_replica()
-    train(model, Buckets(model, cap_bytes=2 * MIB).finish)
-    return model.state_dict()
+    return train(model, Buckets(model, cap_bytes=2 * MIB).finish)
 
 
-def real_ddp() -> Weights:
-    model = make_model(seed=dist.get_rank()).to(current_device())
-    train(DistributedDataParallel(model, bucket_cap_mb=2))
-    return model.state_dict()
-
-
-assert measure("Buckets", bucketed) == measure("DDP", real_ddp) == [sum(sizes) // 3] * 3
-
-early = {
-    name: len(timeline.collectives(rank=0, during="backward"))
-    for name, timeline in timelines.items()
-}
+assert measure("Buckets", bucketed) == sent_by_ddp == [sum(sizes) // 3] * 3
+early = {name: len(t.collectives(rank=0, during="backward")) for name, t in timelines.items()}
 assert early["Per parameter"] == early["Flat"] == 0
 assert early["Buckets"] == 3 * len(inputs)  # Every bucket of every step left during backward().
 
 # %%
-# Our buckets and DDP's are the same, to the byte. And no version sends less than another: they
-# differ only in how many calls they make, and when.
+# With DDP's cap of 2 MiB, our buckets are DDP's, two layers each. No version sends less than
+# another: they differ only in how many calls they make, and when.
 
-fig, axes = figures.subplots(4, 1, sharex=True, figsize=(6.4, 6.8))
-for ax, (name, timeline) in zip(axes, timelines.items(), strict=True):
-    figures.draw_timeline(ax, timeline, during="step 3")
-    ax.set_title(name, loc="left")
-    ax.label_outer()
-fig.suptitle("The same bytes, but buckets leave during the backward pass", weight="bold")
-figures.show(
-    fig,
+figures.show_timeline(
+    timelines,
+    during="step 3",
+    title="The same bytes, but buckets leave during the backward pass",
     alt="Four timelines of two ranks. Per parameter, a row of all-reduces follows the backward "
-    "pass. Flat, a single one does. With our buckets and with DDP, three all-reduces start "
+    "pass. Flat, a single one does. With DDP and with our buckets, three all-reduces start "
     "during the backward pass.",
 )
 
 # %%
-# DDP needs no ``finish``, because it has autograd do the waiting at the end of ``backward()``. That
-# is why its bar covers all three all-reduces. In either form the last bucket can't be hidden, since
-# no computation is left to hide it behind.
+# DDP needs no ``finish``, because it has autograd do the waiting at the end of ``backward()``. The
+# last bucket can't be hidden in either form, since no computation is left to hide it behind. On the
+# site you can :ref:`step through our buckets <step-ddp>`, rank by rank.
 #
 # Read the order of the bars, not their lengths. On a CPU, the cores that compute also move the
 # bytes, so overlap may gain nothing. It pays where a network carries the bytes while an accelerator
-# computes. There, ``bucket_cap_mb`` trades the two costs: small buckets start early and pay many
-# latencies, and large ones leave a long tail. If you don't set it, it is 25 MiB, with a first
-# bucket of only 1 MiB to get the network started.
+# computes. There, small buckets start early and pay many latencies, and large ones leave a long
+# tail. The default ``bucket_cap_mb`` is 25, with a first bucket of only 1 MiB to start sooner.
 #
 # We guessed the order of the gradients. By default DDP watches instead: it sends its first step as
 # a single bucket, notes the order in which rank 0's gradients arrived, and builds the buckets from
@@ -262,45 +226,32 @@ print("DDP's all-reduces in each step:", calls)
 # Why buckets wait their turn
 # ---------------------------
 # It is tempting to drop the ``break``, and send whatever is ready. But collectives have no names:
-# one rank's first call is paired with every other's first call, whatever the tensors mean.
-#
-# Here is a model that adds up the branches that it is asked for. Both ranks run all three, in
+# one rank's first call is paired with every other's first call, whatever the tensors mean. Here is
+# a model that adds up the branches on its *route*. Both ranks run ``a``, ``b`` and ``c``, in
 # opposite orders. That is the same function, but its gradients arrive in opposite orders too.
 
-Gradients = dict[str, Any]  # For each branch, a tensor or None.
+Gradients = dict[str, Tensor | None]
 samples = inputs[:, :8, :4]  # (steps, batch, features)
 
 
 class Branches(nn.ModuleDict):
     def __init__(self) -> None:
         torch.manual_seed(0)
-        super().__init__({name: nn.Linear(4, 4, bias=False) for name in "abc"})
+        super().__init__({name: nn.Linear(4, 4, bias=False) for name in "abcft"})
+        self["f"].requires_grad_(False)  # Frozen.
+        self["t"].weight = self["a"].weight  # Tied.
 
-    def forward(self, x: torch.Tensor, route: str) -> torch.Tensor:
-        """The loss of the branches whose letters are in route."""
+    def forward(self, x: Tensor, route: str) -> Tensor:
         return torch.stack([self[name](x).square().mean() for name in route]).sum()
 
     def gradients(self) -> Gradients:
-        return {name: branch.get_parameter("weight").grad for name, branch in self.items()}
+        return {name: branch.weight.grad for name, branch in self.items()}
 
 
 def one_process(routes: list[str]) -> Gradients:
     model = Branches()
     for x, route in zip(samples[0].chunk(len(routes)), routes, strict=True):
         (model(x, route) / len(routes)).backward()
-    return model.gradients()
-
-
-def send_at_once(parameter: torch.Tensor) -> None:
-    assert parameter.grad is not None
-    dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
-
-
-def in_any_order(routes: list[str]) -> Gradients:
-    model = Branches().to(current_device())
-    for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(send_at_once)
-    model(my_share(samples)[0], routes[dist.get_rank()]).backward()
     return model.gradients()
 
 
@@ -312,14 +263,19 @@ def in_turn(routes: list[str]) -> Gradients:
     return model.gradients()
 
 
-routes = ["abc", "cba"]
-expected = one_process(routes)
-for gradients in launch(in_turn, routes):
-    assert_close(gradients, expected)
+def in_any_order(routes: list[str]) -> Gradients:
+    model = Branches().to(current_device())
+    for parameter in trainable(model):
+        parameter.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad.div_(2)))
+    model(my_share(samples)[0], routes[dist.get_rank()]).backward()
+    return model.gradients()
 
+
+routes = ["abc", "cba"]
+assert_close(launch(in_turn, routes), [one_process(routes)] * 2)
 rank_0, rank_1 = launch(in_any_order, routes)
 assert_close(rank_0["a"], rank_1["c"])
-assert not torch.allclose(rank_0["a"], expected["a"])
+assert not torch.allclose(rank_0["a"], one_process(routes)["a"])
 print("In turn: one process's gradients. In any order: rank 0's a was averaged with rank 1's c.")
 
 # %%
@@ -327,25 +283,35 @@ print("In turn: one process's gradients. In any order: rank 0's a was averaged w
 #
 # A parameter that gets no gradient
 # ---------------------------------
-# If a parameter takes no part in the loss, its hook never fires. Its bucket never fills, and every
-# bucket behind it waits too. A spare output head is enough, or a layer that runs only in some
-# steps. Let both ranks skip branch ``c`` under the real DDP.
+# A frozen parameter is in no bucket. A tied one is listed once, and its hook fires once, when all
+# its uses are added up. But if a trainable parameter takes no part in the loss, its hook never
+# fires, and its bucket and all behind it wait. Our ``finish`` then sends them, with zeros for what
+# is missing. Below, only rank 0 uses ``b``, and nobody uses ``c``.
+
+routes = ["abft", "aft"]
+expected = one_process(routes)
+assert expected["c"] is None and expected["f"] is None
+assert_close(launch(in_turn, routes), [expected | {"c": torch.zeros(4, 4)}] * 2)
+
+# %%
+# All is as in one process, except that ``c`` gets zeros in place of ``None``. That matters to an
+# optimizer with momentum or weight decay, which skips only ``None``. The exercise mends it.
+#
+# DDP has no ``finish`` to notice what is missing. Let both ranks skip ``c``.
 
 
 def skip_a_branch() -> tuple[Gradients, str]:
-    model = Branches().to(current_device())
-    ddp = DistributedDataParallel(model)
+    ddp = DistributedDataParallel(Branches().to(current_device()))
     ddp(my_share(samples)[0], "ab").backward()
     try:
         ddp(my_share(samples)[1], "ab")
     except RuntimeError as error:
-        return model.gradients(), str(error)
-    return model.gradients(), "no error"
+        return ddp.module.gradients(), str(error)
+    return ddp.module.gradients(), "no error"
 
 
 with record() as timeline:
     (rank_0, message), (rank_1, _) = launch(skip_a_branch)
-
 assert not timeline.collectives("all_reduce")
 assert not torch.allclose(rank_0["a"], rank_1["a"])
 assert "Expected to have finished reduction" in message
@@ -353,107 +319,70 @@ print(message.partition(". ")[0])
 
 # %%
 # The error comes one step late, from the next *forward* pass. The ``backward()`` at fault returned
-# normally without averaging anything, not even the branches that were used. If only some ranks skip
-# the branch, the others wait in an all-reduce, and the job :lesson:`hangs <hangs>`. The rest of the
-# message lists the guilty parameters by index, or by name if you set
-# ``TORCH_DISTRIBUTED_DEBUG=DETAIL``.
+# normally without averaging anything. If only some ranks skip the branch, the others wait in an
+# all-reduce, and the job :lesson:`hangs <hangs>`. The rest of the message lists the guilty
+# parameters by index, or by name if you set ``TORCH_DISTRIBUTED_DEBUG=DETAIL``.
 #
-# If a parameter is never used, delete it, or call ``requires_grad_(False)`` on it before you wrap
-# the model. If its use depends on the data, pass ``find_unused_parameters=True``. After each
-# forward pass DDP then walks the autograd graph back from the outputs, and marks the parameters
-# that it doesn't reach as ready. Below, only rank 0 uses ``b``, and nobody uses ``c``.
+# If a parameter is never used, delete it, or freeze it before you wrap the model. If its use
+# depends on the data, pass ``find_unused_parameters=True``. After each forward pass DDP then walks
+# the autograd graph back from the outputs, and marks the parameters that it doesn't reach as ready.
 
 
 def find_unused(routes: list[str]) -> Gradients:
-    model = Branches().to(current_device())
-    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    ddp = DistributedDataParallel(Branches().to(current_device()), find_unused_parameters=True)
     with span("step"):
         ddp(my_share(samples)[0], routes[dist.get_rank()]).backward()
-    return model.gradients()
+    return ddp.module.gradients()
 
 
-routes = ["ab", "a"]
 with record() as timeline:
-    for gradients in launch(find_unused, routes):
-        assert_close(gradients, one_process(routes))
-        assert gradients["b"] is not None and gradients["c"] is None
-
+    assert_close(launch(find_unused, routes), [expected] * 2)
 flags, bucket = sorted(call.bytes for call in timeline.collectives(rank=0, during="step"))
-assert bucket == sum(parameter.nbytes for parameter in Branches().parameters())
-assert flags == len(Branches()) * torch.int32.itemsize
+assert bucket == sum(parameter.nbytes for parameter in trainable(Branches()))
+assert flags == len(trainable(Branches())) * torch.int32.itemsize
 print(f"One process's gradients, from a bucket of {bucket} bytes and {flags} bytes of flags.")
 
 # %%
-# Rank 1 put in zeros for ``b``, and the bucket kept its full size: by default, skipping a layer
-# saves no communication. The second all-reduce holds an integer for each parameter, and counts the
-# ranks that used it. From it DDP learns to leave ``c``'s gradient as ``None``, as one process
-# would. That matters, because an optimizer skips ``None`` but applies momentum and weight decay to
-# a zero.
-#
-# The walk and the extra collective are paid in every step, so leave the option off unless you need
-# it.
+# The bucket kept its full size: by default, skipping a layer saves no communication. The second
+# all-reduce counts the ranks that used each parameter, which is how DDP knows to leave ``c`` at
+# ``None``. The walk and that call are paid in every step, so leave the option off if you can.
 #
 # Buffers
 # -------
 # A *buffer* is a tensor in the model's state that is not a parameter, such as BatchNorm's running
-# mean. Each rank updates its own from its own data, so averaging gradients doesn't keep buffers
-# equal. DDP broadcasts rank 0's at the start of a forward pass, unless you pass
-# ``forward_sync_buffers=False`` (formerly ``broadcast_buffers``). Predict: whose samples are in
-# rank 1's running mean after three steps?
+# mean. Each rank updates its own, so averaging gradients doesn't keep buffers equal. DDP broadcasts
+# rank 0's at the start of a forward pass, unless you pass ``forward_sync_buffers=False`` (formerly
+# ``broadcast_buffers``). Predict: whose samples are in rank 1's running mean after three steps?
 
 
-def running_mean(sync: bool) -> torch.Tensor | None:
-    norm = nn.BatchNorm1d(4).to(current_device())
-    ddp = DistributedDataParallel(norm, forward_sync_buffers=sync)
-    for step, x in enumerate(my_share(samples), 1):
-        with span(f"forward {step}"):
-            output = ddp(x)
-        output.sum().backward()
-    return norm.running_mean
+def running_mean(sync: bool) -> Tensor:
+    ddp = DistributedDataParallel(nn.BatchNorm1d(4).to(current_device()), forward_sync_buffers=sync)
+    for x in my_share(samples):
+        ddp(x).sum().backward()
+    return ddp.module.running_mean
 
 
-def after_seeing(owners: list[int]) -> torch.Tensor | None:
-    """One process's running mean, if in each step it sees the share of the rank listed."""
-    norm = nn.BatchNorm1d(4)
-    for batch, owner in zip(samples, owners, strict=True):
-        norm(batch.chunk(2)[owner])
-    return norm.running_mean
-
-
-buffer_bytes = sum(buffer.nbytes for buffer in nn.BatchNorm1d(4).buffers())
-for sync, owners in [(True, [0, 0, 1]), (False, [1, 1, 1])]:
-    with record() as timeline:
-        means = launch(running_mean, sync)
-    assert_close(means, [after_seeing([0, 0, 0]), after_seeing(owners)])
-    sent = sum(call.bytes for call in timeline.collectives("broadcast", rank=0, during="forward 3"))
-    assert sent == (buffer_bytes if sync else 0)
-    print(f"sync={sync}: {sent} bytes a step; rank 1's mean has the shares of ranks {owners}")
+for sync, seen in [(True, [[0, 0, 0], [0, 0, 1]]), (False, [[0, 0, 0], [1, 1, 1]])]:
+    for mean, owners in zip(launch(running_mean, sync), seen, strict=True):
+        norm = nn.BatchNorm1d(4)
+        for batch, owner in zip(samples, owners, strict=True):
+            norm(batch.chunk(2)[owner])
+        assert_close(mean, norm.running_mean)
+    print(f"sync={sync}: rank 1's mean has, step by step, the samples of ranks {owners}")
 
 # %%
-# Buffers are overwritten, not averaged. Rank 0's never see another rank's data, and rank 1's differ
-# from them by its latest batch. The broadcast also makes a forward pass through DDP a collective,
-# which every rank must run. DDP leaves it out when the previous forward pass was under
-# ``no_grad()`` or ``no_sync()``. :lesson:`silent_bugs` shows how to take statistics over all ranks.
+# Buffers are overwritten, not averaged: rank 0's never see another rank's data.
+# :lesson:`silent_bugs` shows how to take statistics over all ranks. The broadcast also makes a
+# forward pass through DDP a collective, which every rank must run. DDP leaves it out when the
+# previous forward pass was under ``no_grad()`` or ``no_sync()``.
 #
-# Takeaways
-# ---------
-# - DDP is a hook on each parameter, and an asynchronous all-reduce for each bucket. It sends as
-#   many bytes as the plain loop, in fewer calls and sooner.
-# - Collectives are paired by their order alone, so all ranks send the buckets in one order.
-# - A parameter without a gradient blocks its bucket. Remove it, freeze it, or pay for
-#   ``find_unused_parameters``.
-# - Buffers come from rank 0, before the forward pass.
-#
-# On the site you can :ref:`step through the buckets <step-ddp>`, rank by rank.
-# Next, :lesson:`less_communication` is for when the bytes themselves are the problem.
+# So DDP sends as many bytes as the plain loop, in fewer calls and sooner. Next,
+# :lesson:`less_communication` is for when the bytes themselves are the problem.
 #
 # Exercise
 # --------
-# Our flat version fails on a parameter without a gradient. Write one that does what
-# ``find_unused_parameters`` does. Every rank must make the same calls with the same shapes,
-# whichever parameters it used.
-
-from everyrank import check
+# Write a flat version that treats unused parameters as ``find_unused_parameters`` does. Every rank
+# must make the same calls with the same shapes, whichever parameters it used.
 
 
 def average_gradients(parameters: list[nn.Parameter]) -> None:
@@ -462,21 +391,23 @@ def average_gradients(parameters: list[nn.Parameter]) -> None:
 
 
 # %%
-# In the check, both ranks use ``a``, only rank 1 uses ``b``, and nobody uses ``c``.
+# In the check, only rank 1 uses ``b``, and nobody uses ``c``. The second batch is all zeros.
 
 
 def test_average_gradients() -> None:
-    routes = ["a", "ab"]
-    model = Branches().to(current_device())
-    model(my_share(samples)[0], routes[dist.get_rank()]).backward()
-    average_gradients(list(model.parameters()))
-    for name, wanted in one_process(routes).items():
-        found = model.gradients()[name]
-        if wanted is None:
-            assert found is None, f"no rank used {name}, so its gradient should stay None"
-        else:
-            assert found is not None, f"a rank used {name}, but here it has no gradient"
-            assert torch.allclose(found.cpu(), wanted, atol=1e-5), f"{name} is not the ranks' mean"
+    routes = ["aft", "abft"]
+    for scale in (1, 0):
+        model = Branches().to(current_device())
+        model(scale * my_share(samples)[0], routes[dist.get_rank()]).backward()
+        average_gradients(list(model.parameters()))
+        for name, wanted in one_process(routes).items():
+            found = model.gradients()[name]
+            if wanted is None:
+                assert found is None, f"no rank has a gradient for {name}, so it should stay None"
+            else:
+                assert found is not None, f"a rank used {name}, but here it has no gradient"
+                right = torch.allclose(found.cpu(), scale * wanted, atol=1e-5)
+                assert right, f"the gradient of {name} is not that of one process"
 
 
 check(test_average_gradients)
@@ -484,9 +415,8 @@ check(test_average_gradients)
 # %%
 # .. dropdown:: Solution
 #
-#    First agree on which parameters anyone used. Then every rank packs those, with zeros for the
-#    ones that it skipped. Unlike DDP, this sends nothing for the rest, which it can afford because
-#    it waits for the end of the backward pass.
+#    First agree on which parameters anyone used. Unlike DDP, this sends nothing for the rest, which
+#    it can afford because it waits for the end of the backward pass.
 #
 #    .. code-block:: python
 #
@@ -495,9 +425,6 @@ check(test_average_gradients)
 #           users = torch.tensor(flags, device=current_device())
 #           dist.all_reduce(users)
 #           used = [p for p, count in zip(parameters, users.tolist(), strict=True) if count]
-#           for parameter in used:
-#               if parameter.grad is None:
-#                   parameter.grad = torch.zeros_like(parameter)
 #           if used:
 #               flat = pack(used)
 #               dist.all_reduce(flat)
@@ -505,15 +432,15 @@ check(test_average_gradients)
 #
 # .. dropdown:: A plausible wrong answer
 #
-#    Zeros for every missing gradient keep the ranks in step. But ``c`` now has a gradient, and
-#    weight decay would shrink a branch that one process leaves alone.
+#    A mean of zero doesn't prove that nobody used the parameter. One process would apply momentum
+#    and weight decay to it, and this skips them.
 #
 #    .. code-block:: python
 #
 #       def average_gradients(parameters: list[nn.Parameter]) -> None:
-#           for parameter in parameters:
-#               if parameter.grad is None:
-#                   parameter.grad = torch.zeros_like(parameter)
 #           flat = pack(parameters)
 #           dist.all_reduce(flat)
 #           unpack(flat, parameters)
+#           for parameter in parameters:
+#               if not parameter.grad.any():
+#                   parameter.grad = None
