@@ -54,23 +54,33 @@ def rate(text: str) -> float:
     return float(text)
 
 
-def parse_flags() -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--text", type=Path, required=True, help="plain text, or JSON Lines of chat messages")
     add("--out", type=Path, required=True, help="a folder that all ranks can see")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a causal language model's name or folder (default: `%(default)s`)",
+    )
     add("--steps", type=positive, default=100, help="optimizer steps in all (default: 100)")
-    add("--batch-size", type=positive, default=8, help="examples per step, over all ranks (8)")
+    add("--batch-size", type=positive, default=8, help="examples a step, on all ranks (default: 8)")
     add("--length", type=positive, default=128, help="most tokens in an example (default: 128)")
     add("--lr", type=rate, default=5e-5, help="AdamW's learning rate (default: 5e-5)")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
     add("--bf16", action="store_true", help="compute in bfloat16; updates stay in float32")
-    add("--save-every", type=positive, default=25, metavar="STEPS", help="(default: 25)")
+    add(
+        "--save-every",
+        type=positive,
+        default=25,
+        metavar="STEPS",
+        help="save that often (default: 25)",
+    )
     add("--ddp", action="store_true", help="replicate the model, to compare with sharding it")
-    return parser.parse_args()
+    return parser
 
 
 def say(line: str) -> None:
@@ -395,7 +405,7 @@ def finetune(flags: argparse.Namespace, text: str) -> None:
 
 
 def main() -> None:
-    flags = parse_flags()
+    flags = build_parser().parse_args()
     for name in ("transformers", "peft") if flags.lora else ("transformers",):
         if find_spec(name) is None:
             sys.exit(f'error: this needs {name}. In the clone: pip install ".[finetune]"')

@@ -26,6 +26,7 @@ _OVERRIDES = {
         "sphinx.ext.autodoc",
         "sphinx.ext.napoleon",
         "sphinx_design",
+        "tools.flags",
         "tools.page_builder",
     ],
     "exclude_patterns": ["_build", "lessons"],

@@ -17,7 +17,7 @@ from everyrank._watch.judge.phrases import printable
 _MOST_STEPS = 1000
 
 
-def main(argv: Sequence[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "everyrank compare",
         usage="%(prog)s --nproc N [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
@@ -28,14 +28,26 @@ def main(argv: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--nproc", type=rank_count, required=True, metavar="N", help="the number of ranks")
-    add("--steps", type=int, default=10, help="how many optimizer steps (default: %(default)s)")
+    add("--nproc", type=rank_count, required=True, metavar="N", help="how many ranks, from 2 up")
+    add(
+        "--steps",
+        type=int,
+        default=10,
+        metavar="N",
+        help=f"how many optimizer steps to compare, up to {_MOST_STEPS} (default: %(default)s)",
+    )
     add(
         "--reference",
         metavar="OTHER.py",
-        help="the script to run on one rank. It gets ARGS, or its own: 'old.py --batch-size 64'",
+        help="the script to run on one rank. It gets the same arguments, unless you quote its "
+        "own: `'old.py --batch-size 64'`",
     )
     add_script(parser)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = build_parser()
     args = parser.parse_args(argv)
     command = command_of(parser, args)
     if args.nproc < 2:

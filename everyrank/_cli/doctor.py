@@ -11,7 +11,7 @@ from everyrank._lessons import LessonError
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     args = parser.parse_args(argv)
     if args.course is None:
         for flag, value in (("--report", args.report), ("--jobs", args.jobs)):
@@ -45,7 +45,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"needs seconds, above 0 and up to 86400, not {text!r}")
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="everyrank doctor",
         description="Show the devices, backends and versions, run an all-reduce, and explain what "

@@ -18,15 +18,19 @@ from everyrank._watch.judge.phrases import printable
 _FORMAT_VERSION = 1
 
 
-def main(argv: Sequence[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "everyrank explain",
         description="Explain a job afterwards, and name the ranks at fault in a hang.",
         allow_abbrev=False,
     )
-    parser.add_argument("folder", metavar="DIR", help="watch's --out, or Flight Recorder dumps")
+    parser.add_argument("folder", metavar="DIR", help="the --out of watch, or a folder of dumps")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = build_parser().parse_args(argv)
     folder = Path(os.path.expanduser(args.folder))
     try:
         result = {"format_version": _FORMAT_VERSION} | (_of_records(folder) or _of_dumps(folder))

@@ -9,12 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from everyrank._errors import RankError
-from everyrank._plan.request import OPTIMIZERS, PRECISIONS, PlanError, Request, bytes_in
+from everyrank._plan.request import (
+    MOST_DEVICES,
+    OPTIMIZERS,
+    PRECISIONS,
+    PlanError,
+    Request,
+    bytes_in,
+)
 
 _FORMAT_VERSION = 1
 
 
-def main(argv: Sequence[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "everyrank plan",
         description="Rehearse a model's training step on fake tensors, and compare layouts.",
@@ -24,17 +31,34 @@ def main(argv: Sequence[str]) -> int:
     add(
         "model",
         metavar="MODEL",
-        help="a Hugging Face name, folder or config.json, or file.py:function",
+        help="a Hugging Face name, folder or `config.json`, or `file.py:function`",
     )
-    add("--devices", type=int, required=True, metavar="N", help="how many in all")
-    add("--memory", required=True, metavar="GB", help="of one device: 80, 80GB or 80GiB")
-    add("--length", type=int, metavar="TOKENS", help="of a sequence (default: 2048)")
+    add("--devices", type=int, required=True, metavar="N", help=f"devices, up to {MOST_DEVICES:,}")
+    add("--memory", required=True, metavar="GB", help="one device's memory: 80, 80GB or 80GiB")
+    add("--length", type=int, metavar="TOKENS", help="the tokens in a sequence (default: 2048)")
     add("--batch", type=int, metavar="N", help="sequences that a rank takes at once (default: 1)")
-    add("--per-machine", type=int, default=8, metavar="N", help="devices in a machine (default: 8)")
-    add("--precision", choices=PRECISIONS, default="mixed", help="mixed keeps float32 weights")
-    add("--optimizer", choices=OPTIMIZERS, default="adamw")
+    add(
+        "--per-machine",
+        type=int,
+        default=8,
+        metavar="N",
+        help="devices in a machine, which set the groups of hybrid sharding and tensor "
+        "parallelism (default: 8)",
+    )
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        default="mixed",
+        help="the default, `mixed`, keeps float32 weights and computes in bfloat16",
+    )
+    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="the default, `adamw`, is fused")
     add("--lora", type=int, metavar="RANK", help="train only adapters, on every linear layer")
-    add("--tflops", type=float, default=400, help="that a device sustains (default: 400)")
+    add(
+        "--tflops",
+        type=float,
+        default=400,
+        help="the TFLOP/s that a device sustains (default: 400)",
+    )
     add(
         "--links",
         type=float,
@@ -44,6 +68,11 @@ def main(argv: Sequence[str]) -> int:
         help="a device's GB/s within a machine and between machines (default: 200 50)",
     )
     add("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = build_parser()
     options = vars(parser.parse_args(argv))
     as_json = options.pop("json")
     try:  # Before PyTorch is imported, which takes seconds.

@@ -14,7 +14,7 @@ from everyrank._watch.inside.folder import foreign_file
 from everyrank._watch.inside.settings import Settings
 
 
-def main(argv: Sequence[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "everyrank watch",
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
@@ -22,10 +22,17 @@ def main(argv: Sequence[str]) -> int:
         epilog="Under a launcher: torchrun --nproc-per-node 8 -m everyrank watch train.py",
         allow_abbrev=False,
     )
-    parser.add_argument("--nproc", type=rank_count, metavar="N", help="start N ranks here")
+    parser.add_argument(
+        "--nproc",
+        type=rank_count,
+        metavar="N",
+        help="start N ranks on this machine, with torchrun's variables, on loopback only",
+    )
     parser.add_argument("--out", metavar="DIR", help="keep the records and a Perfetto trace")
     parser.add_argument(
-        "--keep-running", action="store_true", help="leave a deadlocked job for a debugger"
+        "--keep-running",
+        action="store_true",
+        help="leave a deadlocked job as it is, and print each rank's process id for a debugger",
     )
     parser.add_argument(
         "--stall",
@@ -35,6 +42,11 @@ def main(argv: Sequence[str]) -> int:
         help="report a wait that lasts this long (default: %(default)g)",
     )
     add_script(parser)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = build_parser()
     args = parser.parse_args(argv)
     command = command_of(parser, args)
     if not 0 < args.stall < math.inf:

@@ -27,7 +27,7 @@ class UsageError(Exception):
     """A command that cannot be carried out. The message names the flag or file, and the fix."""
 
 
-def build_parser(prog: str) -> argparse.ArgumentParser:
+def build_parser(prog: str = "everyrank cifar") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=prog,
         usage="%(prog)s [--data PATH | --download] [options]",
@@ -51,14 +51,26 @@ def build_parser(prog: str) -> argparse.ArgumentParser:
         default="lenet",
         help="the model, optimizer and augmentation (default: lenet, as in DeepSpeed's example)",
     )
-    add("-e", "--epochs", type=_whole(1), metavar="N", help="(default: the recipe's; lenet's is 2)")
+    add(
+        "-e",
+        "--epochs",
+        type=_whole(1),
+        metavar="N",
+        help="passes over the data, less any partial batch (default: the recipe's; lenet's is 2)",
+    )
     add(
         "--max-steps",
         type=_whole(1),
         metavar="N",
         help="stop early, after N optimizer steps; the schedule stays that of --epochs",
     )
-    add("--seed", type=_whole(0), default=0, metavar="N", help="for weights and order (default: 0)")
+    add(
+        "--seed",
+        type=_whole(0),
+        default=0,
+        metavar="N",
+        help="decides the first weights and the images' order, on any number of ranks (default: 0)",
+    )
     add(
         "--batch-size",
         type=_whole(1),
@@ -68,7 +80,7 @@ def build_parser(prog: str) -> argparse.ArgumentParser:
     add(
         "--dtype",
         choices=("fp32", "bf16", "fp16"),
-        help="(default: the config's, or fp32 on a CPU and 16 bits on a GPU)",
+        help="the precision (default: the config's, or fp32 on a CPU and 16 bits on a GPU)",
     )
     add(
         "--deepspeed_config",
@@ -102,7 +114,8 @@ def build_parser(prog: str) -> argparse.ArgumentParser:
         type=_whole(1),
         default=2000,
         metavar="N",
-        help="print the mean loss every N micro-batches of an epoch (default: 2000)",
+        help="print the mean loss every N micro-batches of an epoch, rounded up to whole steps "
+        "(default: 2000)",
     )
     add("--eval-every", type=_whole(1), metavar="STEPS", help="also score the test set that often")
     add("--report", type=_path, metavar="FILE", help="write the results there, as JSON")
@@ -129,7 +142,7 @@ def build_parser(prog: str) -> argparse.ArgumentParser:
     add(
         "--mlp-type",
         choices=("standard", "residual"),
-        help="residual mixes in a layer that sees every image (default: standard)",
+        help="`residual` adds a dense layer's output, mixed by learned weights (default: standard)",
     )
     add("--top-k", type=int, choices=(1, 2), help="experts per image (default: 1)")
     add(
@@ -141,7 +154,8 @@ def build_parser(prog: str) -> argparse.ArgumentParser:
     add(
         "--noisy-gate-policy",
         choices=("None", "RSample", "Jitter"),
-        help="noise in the choice of an expert (default: None)",
+        help="in training, `RSample` samples the expert (top-1 only), and `Jitter` scales the "
+        "gate's input by up to 1%% at random (default: None)",
     )
     add(
         "--moe-param-group",

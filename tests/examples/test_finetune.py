@@ -37,7 +37,7 @@ def inputs(tmp_path_factory):
 def parse(inputs, out, *words):
     given = [f"--text={inputs / 'chats.jsonl'}", f"--model={inputs / 'model'}", f"--out={out}"]
     with mock.patch.object(sys, "argv", ["", *given, "--batch-size=4", "--lr=0.01", *words]):
-        return finetune.parse_flags()
+        return finetune.build_parser().parse_args()
 
 
 @pytest.fixture(scope="module")
