@@ -49,3 +49,10 @@ def test_the_readme_lists_pages_that_github_shows():
     table = "\n".join(re.findall(r"(?m)^\|.*", prose(readme).partition("## Pages")[2]))
     targets = {target for target, _ in links(readme, table)}
     assert targets and targets <= set(ROOT.glob("notebooks/docs/*.md"))
+
+
+def test_every_link_of_the_readme_resolves():
+    readme = ROOT / "README.md"
+    for target, anchor in links(readme, prose(readme)):
+        assert target.exists()
+        assert not anchor or f'<a id="{anchor}">' in prose(target)
