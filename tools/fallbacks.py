@@ -24,11 +24,8 @@ ON_PURPOSE = {
     "data_and_evaluation": {ASKED: "only the number of ranks may change between the runs"},
     "real_deepspeed": {"launch(all_on_deepspeed": "DeepSpeed doesn't know the simulator"},
     "hangs": {"": "throughout, it hangs and mismatches ranks, which may leave a GPU stuck"},
-    "testing_on_any_device": {
-        "launch(run_pytest": "its tests run on the CPU as well as on the accelerator",
-        ASKED: "it compares processes with threads and a fake group",
-    },
-    "multi_node": {"launch(run_agents": "its two pretended machines would both claim device 0"},
+    "testing_on_any_device": {"pytest -v": "its tests run on the CPU, and not only on the device"},
+    "multi_node": {"run_agents(": "its two pretended machines would both claim device 0"},
     "fault_tolerance": {
         ASKED: "it provokes a hang, to show the explanation",
         "device=device_type": "two ranks resume on the type of device that three saved on",
@@ -43,7 +40,7 @@ ON_PURPOSE = {
     "lora": {ASKED: "it provokes a hang, to show the explanation"},
 }
 # Only when ranks share devices: these cells set up a group by hand, and need a device for each.
-BY_HAND = {"ddp_basics": "inspect.getsource(hello)", "devices": "launch_without_group("}
+BY_HAND = {"ddp_basics": "examples/hello_ddp.py", "devices": "examples/score.py"}
 
 _LOG = pytest.StashKey[Path]()
 _USED = pytest.StashKey[bool]()

@@ -12,7 +12,7 @@ import pytest
 
 from everyrank._lessons import ROOT, all_lessons, find_lesson
 from tools import ENVIRONMENT
-from tools.exercises import trials
+from tools.exercises import trials, wrong_answers
 
 VENDOR = re.compile(r"(cuda|nccl)(:\w*)?|(\w+:\w+,)*cuda:nccl(,\w+:\w+)*", re.IGNORECASE)
 
@@ -56,6 +56,40 @@ def test_the_search_for_literals(source, lines):
 @pytest.mark.parametrize("name", all_lessons())
 def test_no_vendor_literal_decides_anything(name):
     assert deciding_literals(find_lesson(name).read()) == []
+
+
+HARNESS = {"mock", "cloudpickle", "getsource", "exec", "subprocess", "is_torchelastic_launched"}
+
+
+def signs_of_a_harness(source):
+    """Return the lines with a mock, a built program, a private attribute or a sop to mypy."""
+    lines = [source[: sop.start()].count("\n") + 1 for sop in re.finditer("type: ?ignore", source)]
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(attr=name) if re.fullmatch(r"_[^_].*", name) or name in HARNESS:
+                lines.append(node.lineno)
+            case ast.Name(id=name) | ast.alias(name=name) | ast.ImportFrom(module=name):
+                lines += [node.lineno] * bool(HARNESS & set(name.split(".")))
+            case ast.AnnAssign(annotation=ast.Name(id="Any")) if node.value:
+                lines.append(node.lineno)
+            case ast.Assert(msg=None) if re.fullmatch(r"\S+ is not None", ast.unparse(node.test)):
+                lines.append(node.lineno)
+    return sorted(set(lines))
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        ("from unittest import mock\nfrom unittest.mock import patch", [1, 2]),
+        ("text = inspect.getsource(f)", [1]),
+        ("torch._C.thing()\nsuper().__init__()", [1]),
+        ("group: Any = new()\nsizes: list[int] = []", [1]),
+        ("assert p.grad is not None\nassert x is not None, 'why'", [1]),
+        ("x = 1\ny = 2  # type: ignore", [2]),
+    ],
+)
+def test_the_search_for_a_harness(source, lines):
+    assert signs_of_a_harness(source) == lines
 
 
 def run(folder, *arguments):
@@ -123,3 +157,15 @@ def test_a_lesson_has_a_figure_and_an_exercise(name):
     outputs = [output for cell in cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert trials(cells)
+
+
+@pytest.mark.parametrize("name", all_lessons())
+def test_an_exercise_has_three_more_wrong_answers(name):
+    """The notebook's own test tries them."""
+    answers = wrong_answers(find_lesson(name).notebook).values()
+    assert len({ast.dump(ast.parse(code)) for code in answers}) >= 3
+
+
+@pytest.mark.parametrize("name", all_lessons())
+def test_a_lesson_has_no_harness(name):
+    assert signs_of_a_harness(find_lesson(name).read()) == []

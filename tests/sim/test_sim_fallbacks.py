@@ -27,7 +27,7 @@ def test_a_fall_back_fails_its_cell_and_so_does_a_notebook_with_no_group(suite_o
 
 @pytest.mark.parametrize(
     ("lesson", "source", "fails"),
-    [("fsdp", 'device="cpu"', True), ("ddp_basics", "inspect.getsource(hello)", False)],
+    [("fsdp", 'device="cpu"', True), ("ddp_basics", "run('examples/hello_ddp.py')", False)],
 )
 def test_too_few_devices_is_no_excuse_when_ranks_share(monkeypatch, lesson, source, fails):
     monkeypatch.setenv("SIM_DEVICES", "1")

@@ -1,6 +1,5 @@
 """What running every notebook on the simulator doesn't show about the lessons and the examples."""
 
-import ast
 import json
 import random
 
@@ -26,14 +25,8 @@ def run(on_sim, tmp_path):
 
 
 @pytest.mark.parametrize(("asked", "expected"), [("", "sim:0"), ("cpu", "cpu")])
-@pytest.mark.parametrize(
-    ("lesson", "function", "call"),
-    [("devices", "setup", "print(f'on {setup()} ')"), ("ddp_basics", "hello", "hello()")],
-)
-def test_a_setup_by_hand_stays_on_the_cpu_if_asked(run, lesson, function, call, asked, expected):
-    statements = ast.parse(find_lesson(lesson).read()).body
-    (node,) = (node for node in statements if getattr(node, "name", None) == function)
-    code = f"import os, torch, torch.distributed as dist\n{ast.unparse(node)}\n{call}"
+def test_a_setup_by_hand_stays_on_the_cpu_if_asked(run, asked, expected):
+    code = (ROOT / "examples/hello_ddp.py").read_text()
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     done = run(
         "-c", code, **place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", EVERYRANK_DEVICE=asked

@@ -44,8 +44,7 @@ def share_config() -> Config | None:
 
 
 configs = launch(share_config, world_size=3)
-assert isinstance(configs[2], Config)
-assert configs[0] == configs[1] == configs[2]
+assert configs == [Config(0.01, configs[0].seed)] * 3
 print("All three ranks have the seed that rank 0 drew.")
 
 # %%
@@ -64,17 +63,17 @@ def predict_in_parallel() -> list[Any] | None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     numbered = list(enumerate(sentences))
     shares = [numbered[r::world_size] for r in range(world_size)] if rank == 0 else None
-    box: list[Any] = [None]
+    box = [None]
     dist.scatter_object_list(box, shares, src=0)
 
     mine = {index: predict(sentence) for index, sentence in box[0]}
-    gathered: list[Any] | None = [None] * world_size if rank == 0 else None
+    gathered = [None] * world_size if rank == 0 else None
     dist.gather_object(mine, gathered, dst=0)
     return gathered
 
 
 gathered, *others = launch(predict_in_parallel, world_size=3)
-assert gathered is not None and others == [None, None]
+assert others == [None, None]
 for rank, part in enumerate(gathered):
     print(f"from rank {rank}: {part}")
 merged = {index: label for part in gathered for index, label in part.items()}
@@ -93,7 +92,7 @@ from collections import Counter
 
 def count_labels() -> Counter[str]:
     mine = Counter(map(predict, sentences[dist.get_rank() :: dist.get_world_size()]))
-    everyones: list[Any] = [None] * dist.get_world_size()
+    everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, mine)
     return sum(everyones, Counter())
 
@@ -107,7 +106,7 @@ print(totals[0])
 
 
 def report_to_rank_0() -> Any:
-    box: list[Any] = [None]
+    box = [None]
     if dist.get_rank() == 2:
         dist.send_object_list([{"skipped": ["0017.jpg"], "why": "truncated"}], dst=0)
     elif dist.get_rank() == 0:
@@ -131,6 +130,8 @@ print(received)
 
 import pickle
 
+from everyrank import record, span
+
 
 def all_gather_by_hand(obj: Any) -> tuple[list[Any], list[int]]:
     device, world_size = current_device(), dist.get_world_size()
@@ -153,50 +154,34 @@ def my_object() -> dict[str, Any]:
     return {"rank": dist.get_rank(), "tokens": list(range([10, 120, 40][dist.get_rank()]))}
 
 
-def compare() -> list[int]:
-    mine = my_object()
-    ours, lengths = all_gather_by_hand(mine)
-    theirs: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(theirs, mine)
+def ours_and_theirs() -> list[int]:
+    ours, lengths = all_gather_by_hand(my_object())
+    theirs = [None] * dist.get_world_size()
+    with span("theirs"):
+        dist.all_gather_object(theirs, my_object())
     assert ours == theirs
     return lengths
 
 
-lengths = launch(compare, world_size=3)[0]
+with record() as timeline:
+    lengths = launch(ours_and_theirs, world_size=3)[0]
 print("Ours equals PyTorch's. Bytes of pickle per rank:", lengths)
 
 # %%
-# That is a claim about PyTorch's code, so let us look. ``record`` also notes the collectives that
-# PyTorch makes on your behalf. The ``bytes`` of an all-gather are those of its whole result.
+# Does PyTorch do it the same way? ``record`` noted every collective of that launch, including those
+# that PyTorch made on our behalf, and ``span`` named the stretch to look at.
 
-from everyrank import record
-
-
-def gather_tokens() -> None:
-    everyones: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, my_object())
-
-
-with record() as timeline:
-    launch(gather_tokens, world_size=3)
-
-calls = [(event.name, event.bytes) for event in timeline.collectives(rank=0)]
+calls = [(event.name, event.bytes) for event in timeline.collectives(rank=0, during="theirs")]
 assert calls == [("all_gather", 3 * 8), ("all_gather", 3 * max(lengths))]
-print("Rank 0's collectives, with the bytes gathered:", calls)
+print("Its collectives, with the bytes gathered:", calls)
 
 # %%
 # Three lengths of eight bytes each, then three times the longest pickle: the padding is sent too.
 
-names = [f"rank {rank}" for rank in range(3)]
-padding = [max(lengths) - n for n in lengths]
-fig, ax = figures.subplots(figsize=(6.4, 2.6))
-bars = ax.barh(names, lengths, color=[figures.rank_color(rank) for rank in range(3)])
-ax.barh(names, padding, left=lengths, color="white", edgecolor="gray", hatch="//", label="padding")
-ax.invert_yaxis()
-ax.set(xlabel="bytes sent", title="Every rank sends as much as the largest object")
-fig.legend(loc="outside lower right")
-figures.show(
-    fig,
+figures.show_bars(
+    {f"from rank {r}": {"pickle": n, "padding": max(lengths) - n} for r, n in enumerate(lengths)},
+    xlabel="bytes sent",
+    title="Every rank sends as much as the largest object",
     alt="Three bars of equal length, one per rank. Rank 1's is all pickled data. Most of rank 0's "
     "and over half of rank 2's is padding.",
 )
@@ -205,68 +190,34 @@ figures.show(
 # Which device carries the bytes?
 # -------------------------------
 # Our version put its tensors on this rank's device. Of PyTorch's functions, only the broadcast,
-# send and receive take a ``device``. Without one, they all look at the devices that the group has a
-# backend for:
+# send and receive take a ``device``. Without one, they all use the CPU if the group has a backend
+# for it, as ``"gloo"`` and ``"cpu:gloo,cuda:nccl"`` do. Otherwise they use the group's first
+# device, which for ``"nccl"`` or ``"xccl"`` is the accelerator.
 #
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - The group
-#      - Example
-#      - The bytes travel on
-#    * - A backend that takes CPU tensors
-#      - ``"gloo"``
-#      - the CPU
-#    * - An accelerator's backend alone
-#      - ``"nccl"``, ``"xccl"``
-#      - this process's *current* accelerator
-#    * - Several backends, one for the CPU
-#      - ``"cpu:gloo,cuda:nccl"``
-#      - the CPU
-#    * - A custom backend
-#      - ``Backend.register_backend``
-#      - the CPU if it declares it, else its first device
-#
-# We can watch the choice, by swapping the tensor broadcast that ``broadcast_object_list`` calls for
-# a function that stops there and reports its tensor's device. To try a backend we need a group that
-# uses it. ``dist.new_group`` makes one more group of the same ranks, and a collective runs in the
-# one that you pass as ``group``.
+# We can test that without a GPU. ``meta`` is a device that every machine has, whose tensors have
+# shapes but no data, so an object that is sent through it can't be read. We register two backends
+# of our own for it, and try each in a new group of the same ranks.
 
-from unittest import mock
+from datetime import timedelta
 
 
-def report_device(tensor: torch.Tensor, **options: Any) -> None:
-    raise StopIteration(tensor.device.type)
-
-
-def carrier(backend: str) -> str:
-    group: Any = dist.new_group(backend=backend)
-    try:
-        with mock.patch("torch.distributed.distributed_c10d.broadcast", report_device):
-            dist.broadcast_object_list(["anything"], src=0, group=group)
-    except StopIteration as seen:
-        return str(seen.value)
-    raise AssertionError("nothing was broadcast")
-
-
-own = launch(lambda: (current_device().type, carrier(dist.get_backend())))[0]
-assert own[0] == own[1]
-print(f"This machine's ranks compute on {own[0]}, and objects travel on {own[1]}.")
-
-# %%
-# That checks the first row of the table if the ranks are on the CPU, and the second if they are on
-# GPUs. The other rows need no GPU. ``meta`` is a device that every build has, whose tensors have
-# shapes but no data, so it can stand in for an accelerator. We register two backends of our own for
-# it.
+def make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def try_backends() -> dict[str, str]:
-    def make(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
-        return dist.ProcessGroupGloo(store, rank, size, timeout)
-
-    dist.Backend.register_backend("toy", make, devices=["meta"])
-    dist.Backend.register_backend("toy_with_cpu", make, devices=["meta", "cpu"])
-    return {name: carrier(name) for name in ("gloo", "toy", "cpu:gloo,meta:toy", "toy_with_cpu")}
+    dist.Backend.register_backend("toy", make_backend, devices=["meta"])
+    dist.Backend.register_backend("toy_with_cpu", make_backend, devices=["meta", "cpu"])
+    carriers = {}
+    for backend in ("gloo", "toy", "cpu:gloo,meta:toy", "toy_with_cpu"):
+        group = dist.new_group(backend=backend)
+        try:
+            dist.all_gather_object([None, None], "anything", group=group)
+            carriers[backend] = "cpu"
+        except RuntimeError as error:
+            assert "meta tensor" in str(error)
+            carriers[backend] = "meta"
+    return carriers
 
 
 carriers = launch(try_backends, device="cpu")[0]
@@ -275,34 +226,29 @@ for backend, device_type in carriers.items():
 assert list(carriers.values()) == ["cpu", "meta", "cpu", "cpu"]
 
 # %%
-# Notice that the answer is a *type* of device, with no index. On an accelerator that means the
-# current one, which is number 0 until the rank is bound (:lesson:`devices`). So a script that
-# broadcasts its config before ``torch.accelerator.set_device_index`` sends from GPU 0 on every
-# rank. NCCL then hangs, or reports ``Multiple Ranks are using the same GPU/Partition`` (in older
-# versions, ``Duplicate GPU detected``). Bind first. Or keep objects off the accelerator altogether,
-# with a group that has a CPU backend too.
+# PyTorch picks a *type* of device, with no index. On an accelerator that means the current one,
+# number 0 until the rank is bound (:lesson:`devices`). So a script that broadcasts its config
+# before ``torch.accelerator.set_device_index`` sends from GPU 0 on every rank. NCCL then hangs, or
+# reports ``Multiple Ranks are using the same GPU/Partition`` (in older versions, ``Duplicate GPU
+# detected``). Bind first. Or keep objects off the accelerator altogether, with a group that has a
+# CPU backend too.
 #
 # A tensor in an object keeps its sender's device
 # -----------------------------------------------
 # Pickle records which device a tensor was on, and the receiver puts it back there. The device that
-# carried the bytes has no say. Here rank 0 sends one tensor from its own device and one from
-# ``meta``.
+# carried the bytes has no say. Rank 0 sends one tensor from its own device, and one from ``meta``.
 
 
-def tensors_inside() -> tuple[str, dict[str, str]]:
-    box: list[Any] = [None]
-    if dist.get_rank() == 0:
-        box[0] = {
-            "own": torch.ones(2, device=current_device()),
-            "meta": torch.ones(2, device="meta"),
-        }
+def tensors_inside() -> tuple[str, list[str]]:
+    box = [torch.ones(2, device=current_device()), torch.ones(2, device="meta")]
+    if dist.get_rank() != 0:
+        box = [None, None]
     dist.broadcast_object_list(box, src=0)
-    return str(current_device()), {name: str(tensor.device) for name, tensor in box[0].items()}
+    return str(current_device()), [str(tensor.device) for tensor in box]
 
 
-on_rank_0, on_rank_1 = launch(tensors_inside)
-senders_device, arrived_on = on_rank_0[0], on_rank_1[1]
-assert arrived_on == {"own": senders_device, "meta": "meta"}
+(senders_device, _), (_, arrived_on) = launch(tensors_inside)
+assert arrived_on == [senders_device, "meta"]
 print("On rank 1 they are on:", arrived_on)
 
 # %%
@@ -318,7 +264,7 @@ print("On rank 1 they are on:", arrived_on)
 
 
 def who_sends() -> list[str] | None:
-    pair: Any = dist.new_group([1, 2])  # Every rank makes this call, members or not.
+    pair = dist.new_group([1, 2])  # Every rank makes this call, members or not.
     if dist.get_rank() == 0:
         return None
     first, second = ([f"global rank {dist.get_rank()}"] for _ in range(2))
@@ -361,7 +307,7 @@ def time_three_ways(count: int) -> dict[str, float]:
     on_cpu = torch.arange(count, dtype=torch.float32)
     as_list, tensor = on_cpu.tolist(), on_cpu.to(current_device())
     output = tensor.new_empty(2 * count)
-    objects: list[Any] = [None, None]
+    objects = [None, None]
     times = {
         "a tensor": median_ms(lambda: dist.all_gather_single(output, tensor)),
         "a tensor as an object": median_ms(lambda: dist.all_gather_object(objects, on_cpu)),
@@ -396,7 +342,7 @@ class Visitor:
 
 
 def receive_visitor(weights_only: bool) -> str:
-    box: list[Any] = [Visitor()]
+    box = [Visitor()]
     if dist.get_rank() == 0:
         dist.send_object_list(box, dst=1, weights_only=weights_only)
         return "sent"
@@ -441,13 +387,13 @@ def broadcast_object(obj: Any, src: int) -> Any:
 
 
 # %%
-# The check sends a config from rank 2.
+# The check sends objects of different sizes, from different ranks.
 
 
 def test_broadcast_object() -> None:
-    config = Config(0.1, seed=7)
-    arrived = broadcast_object(config if dist.get_rank() == 2 else None, src=2)
-    assert arrived == config, f"got {arrived!r} in place of {config!r}"
+    for src, obj in [(2, Config(0.1, seed=7)), (0, list(range(1000))), (1, 0)]:
+        arrived = broadcast_object(obj if dist.get_rank() == src else None, src)
+        assert arrived == obj, f"rank {src} sent {obj!r:.40}, but this rank got {arrived!r:.40}"
 
 
 check(test_broadcast_object, world_size=3)

@@ -5,137 +5,25 @@ DDP basics
 Your model trains on one device, and you have been given more. What has to change, and how do you
 know that it still learns the same thing?
 
-You will set up a group of processes by hand, train with ``DistributedDataParallel`` (DDP), and
-prove that the result equals one process on the whole batch. Then come the first things that go
-wrong in practice: a slow process, a checkpoint that won't load, and a model too big for one
-device. You can start here if you know PyTorch on one device, or read :lesson:`devices` first. The
-topics are those of PyTorch's
+You will train with ``DistributedDataParallel`` (DDP), prove that the result equals one process on
+the whole batch, and run it as a script under ``torchrun``. Then come the first things that go
+wrong: a slow process, a checkpoint that won't load, and a model too big for one device. You can
+start here if you know PyTorch on one device. The topics are those of PyTorch's
 `Getting Started with DDP <https://docs.pytorch.org/tutorials/intermediate/ddp_tutorial.html>`_.
 """
 
 # %%
-# Two ways to split a batch
-# -------------------------
-# In *data parallelism*, every device holds a copy of the model, called a *replica*, and works on
-# its own share of each batch. PyTorch has two classes for it.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - Question
-#      - ``DataParallel``
-#      - ``DistributedDataParallel``
-#    * - What drives a device?
-#      - A thread. All threads compete for Python's interpreter lock.
-#      - A process of its own.
-#    * - What moves in each step?
-#      - The weights, inputs, outputs and gradients, all through the first device.
-#      - The gradients, while the backward pass is still running.
-#    * - Several machines?
-#      - No.
-#      - Yes.
-#    * - A replica that spans devices?
-#      - No.
-#      - Yes.
-#    * - Which devices?
-#      - CUDA's.
-#      - The CPU, and most accelerators.
-#
-# PyTorch recommends DDP even on one machine. Its price is that you now write a program of which
-# several copies run at once, and that takes a few new words.
-#
-# Setup, written out
-# ------------------
-# This section is the short form of :lesson:`devices`, and all that you need of it here. The copies
-# form a *process group*. Each has a number, its *rank*, from 0 up to one less than the *world
-# size*. Its *local rank* is its number on its own machine, and so tells it which device is its own.
-# Ranks talk through *collectives*: operations that every rank must call, in the same order. The one
-# that matters here is *all-reduce*, which leaves every rank with the sum of all ranks' tensors. A
-# *backend* carries the bytes: Gloo for the CPU, NCCL for NVIDIA's and AMD's GPUs, XCCL for Intel's.
-#
-# This is a complete distributed program, in plain PyTorch. It names no vendor, because
-# ``torch.accelerator`` finds the *accelerator*, the machine's GPU or the like, and the backend
-# follows from the device.
-
-import os
+# One process, then two
+# ---------------------
+# First, the result to reproduce: one process that trains on whole batches.
 
 import torch
 import torch.distributed as dist
-
-
-def hello() -> None:
-    local_rank = int(os.environ["LOCAL_RANK"])
-    local_size = int(os.environ["LOCAL_WORLD_SIZE"])
-
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    allowed = os.environ.get("EVERYRANK_DEVICE") != "cpu"  # How you keep this course on the CPU.
-    if allowed and accelerator is not None and torch.accelerator.device_count() >= local_size:
-        device = torch.device(accelerator.type, local_rank)
-        torch.accelerator.set_device_index(local_rank)  # Bind first, then make the group.
-    else:
-        device = torch.device("cpu")
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, device_id=None if device.type == "cpu" else device)
-
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    total = torch.tensor([rank + 1], device=device)
-    dist.all_reduce(total)
-    assert total.item() == sum(range(1, world_size + 1))
-    line = f"rank {rank} of {world_size}, on {device} with {backend}: the sum is {total.item()}\n"
-    print(line, end="")  # In one piece, or two ranks' lines could run into each other.
-    dist.destroy_process_group()
-
-
-# %%
-# *Binding* makes a device this process's default. Until then the default is device 0 for everyone,
-# and whatever touches the accelerator reserves memory there, once per rank. ``device_id`` tells the
-# group about the same device.
-#
-# Something has to start the copies. ``torchrun`` does, and gives each some environment variables.
-# ``init_process_group`` reads who it is (``RANK``, ``WORLD_SIZE``) and where to meet the others
-# (``MASTER_ADDR``, ``MASTER_PORT``). ``LOCAL_RANK`` and ``LOCAL_WORLD_SIZE``, the number of ranks
-# on this machine, are for your own code. We put the function in a file and run it.
-# ``python -m torch.distributed.run`` is ``torchrun`` by its long name, ``--standalone`` keeps the
-# job on one machine, and ``--nproc-per-node`` is the number of ranks on each machine.
-
-import inspect
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
-if dist.is_torchelastic_launched():  # This whole lesson is already running under torchrun.
-    hello()
-else:
-    with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "hello.py")
-        imports = "import os\nimport torch\nimport torch.distributed as dist\n"
-        script.write_text(f"{imports}{inspect.getsource(hello)}hello()\n")
-        torchrun = [sys.executable, "-m", "torch.distributed.run"]
-        options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-        job = subprocess.run([*torchrun, *options, str(script)], capture_output=True, text=True)
-    assert job.returncode == 0, job.stderr
-    print(*sorted(job.stdout.splitlines()), sep="\n")
-
-# %%
-# One rank put in 1, the other 2, and both came out with the sum.
-#
-# That took seconds, mostly spent importing torch in each new process. From here on we use this
-# course's ``launch``, which starts ranks in a fraction of a second (two, unless you pass
-# ``world_size``), does the same setup in each, calls a function, and returns a list of the ranks'
-# results. ``current_device()`` is the ``device`` chosen above. All the training that you will see
-# is plain PyTorch.
-#
-# The training loop
-# -----------------
-# First, the result to reproduce: one process that trains on whole batches. We compute in float32
-# on any device, so expect agreement up to rounding.
-
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
-from everyrank import current_device, figures, launch
+from everyrank import current_device, examples, figures, launch
 
 Weights = dict[str, torch.Tensor]
 
@@ -166,9 +54,16 @@ reference_losses = fit(reference, inputs, targets)
 print(f"loss: {reference_losses[0]:.2f} at first, {reference_losses[-1]:.2f} at last")
 
 # %%
-# Now two ranks, each with half of every batch. To make it harder, each builds its model from a
-# different seed. Before you run it, predict: will the ranks see the same losses? Will they end
-# with the same weights?
+# In *data parallelism*, several processes run the same program. Each holds a copy of the model,
+# called a *replica*, and works on its own share of every batch. Together they form a *process
+# group*, in which each has a number, its *rank*, from 0 up to one less than the *world size*.
+#
+# This course's ``launch`` starts the ranks (two, by default), calls a function on each, and returns
+# a list of their results. ``current_device()`` is a rank's own GPU, or else the CPU. The rest is
+# plain PyTorch.
+#
+# To make it harder, each rank builds its model from a different seed. Before you run it, predict:
+# will the ranks see the same losses? Will they end with the same weights?
 
 from torch.nn.parallel import DistributedDataParallel
 
@@ -195,19 +90,21 @@ print("The losses differ. Their mean, and every rank's weights, equal one proces
 
 # %%
 # The loop is the very same ``fit``. Only the wrapper and the share of the data are new.
+# ``assert_close`` allows for rounding, since the two runs add in different orders.
 
-fig, ax = figures.subplots()
-for rank, losses in enumerate(rank_losses):
-    ax.plot(losses, color=figures.rank_color(rank), label=f"rank {rank}, its half")
-ax.plot(rank_losses.mean(dim=0), color="black", label="mean of the ranks")
-ax.plot(reference_losses, "o", color="black", fillstyle="none", label="one process")
-ax.set(xlabel="optimizer step", ylabel="loss (mean squared error)")
-ax.set_title("The ranks' losses differ, but their mean is one process's")
-ax.legend()
-figures.show(
-    fig,
+figures.show_curves(
+    {
+        "rank 0": rank_losses[0],
+        "rank 1": rank_losses[1],
+        "their mean": rank_losses.mean(dim=0),
+        "one process": reference_losses,
+    },
+    reference="one process",
+    xlabel="optimizer step",
+    ylabel="loss (mean squared error)",
+    title="The ranks' losses differ, but their mean is one process's",
     alt="Loss against step. The two ranks' curves wander on either side of their mean, "
-    "which passes through every point of the one-process run.",
+    "which lies on the curve of the one-process run.",
 )
 
 # %%
@@ -215,11 +112,15 @@ figures.show(
 #
 # What DDP did
 # ------------
-# Two things. When it is built, it *broadcasts* rank 0's weights: every other rank overwrites its
-# own with them, which is why the seeds didn't matter. And during each ``backward()``, it averages
-# the gradients across ranks. The mean over a batch is the mean of its equal halves' means, so that
-# average is the whole batch's gradient. Equal weights and equal gradients give equal weights again,
-# and the weights need never be sent a second time. Here are both steps by hand.
+# Ranks talk through *collectives*: operations that every rank must call, in the same order. DDP
+# uses two. When it is built, it *broadcasts* rank 0's weights: every other rank overwrites its own
+# with them, which is why the seeds didn't matter. And during each ``backward()``, it averages the
+# gradients with an *all-reduce*, which leaves every rank with the sum of all ranks' tensors.
+#
+# The mean over a batch is the mean of its equal halves' means, so that average is the whole batch's
+# gradient. Equal weights and equal gradients give equal weights again, and the weights need never
+# be sent a second time. Here are both steps by hand, for a model whose every parameter gets a
+# gradient.
 
 
 def train_by_hand() -> Weights:
@@ -232,32 +133,54 @@ def train_by_hand() -> Weights:
         optimizer.zero_grad()
         mse_loss(model(x), y).backward()
         for parameter in model.parameters():
-            assert parameter.grad is not None
             dist.all_reduce(parameter.grad)
             parameter.grad /= dist.get_world_size()
         optimizer.step()
     return model.state_dict()
 
 
-def train_with_data_parallel() -> Weights:
-    model = make_model().to(current_device())
-    fit(nn.DataParallel(model), inputs.to(current_device()), targets.to(current_device()))
-    return model.state_dict()
-
-
-others = launch(train_by_hand)
-# DataParallel takes any accelerators that it sees, but splits with a function that only CUDA has.
-if not torch.accelerator.is_available() or torch.cuda.is_available():
-    others += launch(train_with_data_parallel, world_size=1)
-for weights in others:
+for weights in launch(train_by_hand):
     assert_close(weights, reference.state_dict())
-print("Every way of training gives the weights of one process.")
+print("By hand, the same weights again.")
 
 # %%
-# ``DataParallel`` gets the whole batch, in one process, and splits it itself. With fewer than two
-# GPUs it just calls the model. For a model like ours, with no dropout or BatchNorm, the three
-# differ only in speed. DDP improves on the loop above by packing gradients into a few large
-# *buckets*, and sending each as soon as it is full. :lesson:`ddp_from_scratch` builds that.
+# DDP improves on this loop by packing gradients into a few large *buckets*, and sending each while
+# the backward pass is still running. :lesson:`ddp_from_scratch` builds that.
+#
+# As a script, under torchrun
+# ---------------------------
+# Your own script needs nothing from this course. Here is a complete one, with the setup that
+# ``launch`` did for us.
+
+examples.show("hello_ddp.py")
+
+# %%
+# ``torchrun`` starts the copies, and gives each some environment variables. ``init_process_group``
+# reads who it is (``RANK``, ``WORLD_SIZE``) and where to meet the others (``MASTER_ADDR``,
+# ``MASTER_PORT``). The *local rank* is a rank's number on its own machine, so it picks the device.
+#
+# The script names no vendor. ``torch.accelerator`` finds the machine's GPU or the like, and the
+# *backend*, which carries the bytes, follows from the device: Gloo for the CPU, NCCL for NVIDIA's
+# and AMD's GPUs, XCCL for Intel's. *Binding* makes a device this process's default. Until then the
+# default is device 0 for everyone, and each rank would reserve memory there (:lesson:`devices`).
+#
+# ``examples.run`` runs a command as your terminal would. It takes some seconds, because each new
+# process imports torch.
+
+output = examples.run("torchrun --standalone --nproc-per-node 2 examples/hello_ddp.py")
+first, second = sorted(line for line in output.splitlines() if line.startswith("rank "))
+assert first.split()[-1] == second.split()[-1]
+print(first, second, sep="\n")
+
+# %%
+# ``--standalone`` keeps the job on one machine. For several, run one ``torchrun`` on each, by hand
+# or from a scheduler such as Slurm, and name one machine as the meeting place, or *rendezvous*
+# (:lesson:`multi_node`). This is two machines with eight devices each:
+#
+# .. code-block:: bash
+#
+#    torchrun --nnodes 2 --nproc-per-node 8 --rdzv-id my-job \
+#        --rdzv-backend c10d --rdzv-endpoint first-machine:29400 examples/hello_ddp.py
 #
 # A slow rank slows them all
 # --------------------------
@@ -269,7 +192,6 @@ print("Every way of training gives the weights of one process.")
 
 import time
 from datetime import timedelta
-from typing import Any
 
 from everyrank import record, span
 
@@ -295,11 +217,12 @@ assert fast.end > slow.start
 assert gradients.bytes == sum(p.nbytes for p in reference.parameters())
 print(f"One all-reduce carried all {gradients.bytes:,} bytes of gradients.")
 
-fig, ax = figures.subplots(figsize=(6.4, 2.4))
-figures.draw_timeline(ax, timeline, during="step")
-ax.set_title("Rank 0 spends its backward pass waiting for rank 1")
-figures.show(
-    fig,
+# %%
+
+figures.show_timeline(
+    timeline,
+    during="step",
+    title="Rank 0 spends its backward pass waiting for rank 1",
     alt="A timeline of two ranks. Rank 0 loads its data quickly, then sits in an all-reduce until "
     "rank 1 has loaded its own and joins it for an instant.",
 )
@@ -315,7 +238,7 @@ figures.show(
 
 def impatient() -> str:
     dist.barrier()
-    group: Any = dist.new_group(timeout=timedelta(seconds=1))
+    group = dist.new_group(timeout=timedelta(seconds=1))
     try:
         if dist.get_rank() == 0:
             dist.all_reduce(torch.ones(1), group=group)
@@ -339,11 +262,14 @@ print("rank 0:", waiting[waiting.index("Timed out") :].partition(" for ")[0])
 # ------------------
 # The replicas are equal, so one rank saves and all ranks load. Three details matter.
 #
-# - Save ``ddp.module``, the model inside the wrapper. We will see why in a moment.
+# - Save ``ddp.module``, the model inside the wrapper.
 # - Put a barrier between saving and loading. Without it, rank 1 opens a file that is missing or
 #   half written, and only sometimes.
 # - Pass ``map_location``. A tensor is loaded onto the device that it was saved from, so without
 #   it every rank puts a copy of the model on rank 0's device.
+
+import tempfile
+from pathlib import Path
 
 
 def save_and_resume(folder: str) -> Weights:
@@ -375,12 +301,7 @@ print("Saved after 15 steps, resumed in a new model: the same weights as an unbr
 
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
-
-def wrapper_state() -> Weights:
-    return DistributedDataParallel(make_model().to(current_device())).state_dict()
-
-
-saved = launch(wrapper_state)[0]
+saved = launch(lambda: DistributedDataParallel(make_model().to(current_device())).state_dict())[0]
 plain = make_model(seed=123)
 outcome = plain.load_state_dict(saved, strict=False)
 print("missing:   ", outcome.missing_keys)
@@ -416,13 +337,12 @@ class TwoDeviceModel(nn.Module):
 
 def train_split() -> tuple[str, Weights]:
     first = second = current_device()
-    local_size = int(os.environ["LOCAL_WORLD_SIZE"])
-    if first.type != "cpu" and torch.accelerator.device_count() >= 2 * local_size:
-        second = torch.device(first.type, first.index + local_size)  # Past every rank's first.
+    ranks = dist.get_world_size()
+    if first.type != "cpu" and torch.accelerator.device_count() >= 2 * ranks:
+        second = torch.device(first.type, first.index + ranks)  # Past every rank's first.
 
     # A group made with device_id accepts tensors on that device only, and new groups inherit the
     # restriction. In your own script, just leave device_id out of init_process_group.
-    assert dist.group.WORLD is not None
     dist.group.WORLD.bound_device_id = None
     group = dist.new_group()
 
@@ -441,29 +361,26 @@ for rank, (devices, weights) in enumerate(launch(train_split)):
 # four, notice that one device of each pair idles while the other works: this buys memory, not
 # speed.
 #
-# The same file under torchrun
-# ----------------------------
-# Under ``torchrun``, ``launch`` starts nothing and joins the job that it finds itself in. So this
-# lesson runs there unchanged, with every process running every line and printing its own copy of
-# the output:
-#
-# .. code-block:: bash
-#
-#    torchrun --standalone --nproc-per-node 2 tutorials/2_data_parallel/01_ddp_basics.py
-#
-# For several machines, run one ``torchrun`` on each, by hand or from a scheduler such as Slurm,
-# and name one machine as the meeting place, or *rendezvous* (``rdzv``). This is two machines with
-# eight devices each:
-#
-# .. code-block:: bash
-#
-#    torchrun --nnodes 2 --nproc-per-node 8 --rdzv-id my-job \
-#        --rdzv-backend c10d --rdzv-endpoint first-machine:29400 train.py
-#
-# Your own ``train.py`` needs nothing from this course: it is the setup in ``hello``, then the body
-# of ``train_with_ddp`` with ``device`` in place of ``current_device()``, and last
-# ``dist.destroy_process_group()``.
-#
+# Why not ``DataParallel``?
+# -------------------------
+# ``nn.DataParallel`` splits the batch inside one process, so it needs no launcher. But it drives
+# each device from a thread, and the threads compete for Python's interpreter lock. In every step it
+# moves weights, inputs, outputs and gradients through the first device. It can't cross machines,
+# can't take a replica that spans devices, and splits only between CUDA's GPUs. With fewer than two
+# it just calls the model. For a model with no dropout or BatchNorm the result is the same, and
+# PyTorch recommends DDP even on one machine.
+
+
+def train_with_data_parallel() -> Weights:
+    model = make_model().to(current_device())
+    fit(nn.DataParallel(model), inputs.to(current_device()), targets.to(current_device()))
+    return model.state_dict()
+
+
+if torch.cuda.is_available() or not torch.accelerator.is_available():
+    assert_close(launch(train_with_data_parallel, world_size=1)[0], reference.state_dict())
+
+# %%
 # Takeaways
 # ---------
 # - DDP is one broadcast of the weights, and then an average of the gradients in every
@@ -473,9 +390,8 @@ for rank, (devices, weights) in enumerate(launch(train_split)):
 # - Save ``ddp.module`` on one rank, wait at a barrier, and load with ``map_location``.
 # - To test a distributed program, compare it with one process.
 #
-# Next, :lesson:`batch_size` asks what more ranks do to the batch and the learning rate. If you
-# began the course here, :lesson:`devices` and :lesson:`collectives` fill in the foundations, and
-# :lesson:`cifar_training` goes straight to training on images.
+# Next, :lesson:`batch_size` asks what more ranks do to the batch and the learning rate, and
+# :lesson:`port_your_script` takes a realistic script through these steps.
 #
 # Exercise
 # --------
@@ -492,18 +408,27 @@ def replicas_agree(model: nn.Module) -> bool:
 
 # %%
 # ``check`` runs a test on real ranks, and says what is wrong and on which rank. This test tries
-# equal replicas, and then changes one weight on rank 1.
+# equal replicas, and then makes small changes on the last of three ranks.
 
 
 def test_replicas_agree() -> None:
-    model = make_model().to(current_device())
-    assert replicas_agree(model), "equal replicas were called different"
-    if dist.get_rank() == 1:
-        model.get_parameter("2.bias").detach()[-1] += 0.001
-    assert not replicas_agree(model), "rank 1 has another weight, but this rank didn't notice"
+    assert replicas_agree(make_model().to(current_device())), "equal replicas were called different"
+    changes = {
+        "a slightly larger first layer": ("0.weight", lambda p: p * 1.000001),
+        "two biases swapped": ("0.bias", lambda p: p[[1, 0, *range(2, len(p))]]),
+        "another last bias": ("2.bias", lambda p: p + 1),
+    }
+    for what, (name, change) in changes.items():
+        weights = make_model().state_dict()
+        if dist.get_rank() == 2:
+            weights[name] = change(weights[name])
+        model = make_model().to(current_device())
+        model.load_state_dict(weights)
+        assert not replicas_agree(model), f"rank 2 has {what}, but this rank didn't notice"
+        assert torch.equal(model.get_parameter(name).cpu(), weights[name]), "it changed the model"
 
 
-check(test_replicas_agree)
+check(test_replicas_agree, world_size=3)
 
 # %%
 # .. dropdown:: Solution

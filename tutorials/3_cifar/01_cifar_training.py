@@ -20,14 +20,8 @@ so there is nothing more to install.
 # CIFAR-10 (Krizhevsky, 2009) has 60,000 colour photographs of 32 by 32 pixels, in ten classes.
 # The lesson downloads nothing. If the real images are not on your machine, it uses **generated
 # shapes** of the same size and says so on every figure. The published page and the stored notebook
-# show the shapes, so their accuracy says nothing about CIFAR-10.
-#
-# This command fetches the real data into a cache and trains on it once. From then on the lesson
-# finds it there. If you have a copy already, set ``EVERYRANK_CIFAR10`` to its archive or folder.
-#
-# .. code-block:: bash
-#
-#    python -m everyrank.cifar --download
+# show the shapes, so their accuracy says nothing about CIFAR-10. To get the real ones, run
+# ``python -m everyrank.cifar --download`` once, or see :doc:`/cifar_data` if you have a copy.
 
 import math
 import time
@@ -36,9 +30,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 from everyrank import check, current_device, figures, launch, record, span
 from everyrank.cifar import ConfigError, LeNet, Split, initialize, lesson_data, normalize
@@ -47,9 +40,11 @@ data = lesson_data()
 source = "Generated shapes, not CIFAR-10" if data.generated else data.name
 print(f"{source}: {len(data.train.labels):,} training and {len(data.test.labels):,} test images")
 
+# %%
+
 fig, axes = figures.subplots(4, 10, figsize=(6.4, 3.3))
 for label, name in enumerate(data.classes):
-    examples = data.train.images[data.train.labels == label]  # uint8, (N, 3, 32, 32)
+    examples = data.train.images[data.train.labels == label]  # uint8, (images, 3, 32, 32)
     axes[0, label].set_title(name, fontsize=8)
     for ax, image in zip(axes[:, label], examples, strict=False):
         ax.imshow(image.permute(1, 2, 0))
@@ -108,24 +103,27 @@ print(*launch(describe, ds_config), sep="\n")
 print(launch(describe, ds_config | {"gradient_accumulation_steps": 4})[0])
 
 # %%
-# Give ``train_batch_size`` and one other size, and leave the third to the engine.
+# So give ``train_batch_size`` and one other size, and leave the third to the engine.
 #
-# The output of the valid config held two surprises, both DeepSpeed's own rules. ``"Adam"`` means
-# ``AdamW``, with its decoupled weight decay, unless ``"adam_w_mode"`` is false. And the first
-# learning rate is zero, because ``WarmupLR`` raises it from there: *warm-up* keeps the steps small
-# while Adam's estimates rest on few gradients.
+# The valid config held two surprises, both DeepSpeed's own rules. ``"Adam"`` means ``AdamW``, with
+# its decoupled weight decay, unless ``"adam_w_mode"`` is false. And the first learning rate is
+# zero, because ``WarmupLR`` raises it from there: *warm-up* keeps the steps small while Adam's
+# estimates rest on few gradients.
 #
-# That output also named each rank's device. ``launch`` has bound each rank to its own and only then
-# made the process group, for the reasons in :lesson:`devices`. Under ``torchrun``, ``initialize``
-# does both. It then moves the model to ``engine.device``. Moving each batch there is up to you.
+# ``initialize`` also moved the model to ``engine.device``. Moving each batch there is up to you.
+# Under ``torchrun`` it first does the setup of :lesson:`ddp_basics`, which ``launch`` did here.
 #
 # What the engine stands for
 # --------------------------
-# Here is the same config, spelled out for one process with no engine. By default the warm-up is
-# logarithmic, not linear, and its clock starts after the first update, so *two* updates have a rate
-# of zero. *Clipping* scales the gradient down whenever its norm exceeds a limit. If the config
-# names none, the limit is 1.0 here and in DeepSpeed 0.20, but older releases don't clip at all.
-# Early gradients are below the config's limit, so this comparison lowers it to make clipping count.
+# Here is the same config, spelled out for one process with no engine.
+#
+# By default the warm-up is logarithmic: after 10 of its 100 steps, the rate is already
+# log 10 / log 100, or half, of the full one. Its clock starts after the first update, so *two*
+# updates have a rate of zero.
+#
+# *Clipping* scales the gradient down whenever its norm exceeds a limit. If the config names none,
+# the limit is 1.0 here and in DeepSpeed 0.20, but older releases don't clip at all. Early gradients
+# are below 1.0, so this comparison lowers the limit to make clipping count.
 
 STEPS, LIMIT = 8, 0.05
 torch.manual_seed(0)
@@ -211,17 +209,20 @@ for rank in range(2):
     assert call in timeline.collectives(rank=rank, during="micro 4")
 print(f"one all-reduce of {gradient_bytes:,} bytes in the update, during its last micro-batch")
 
-fig, ax = figures.subplots(figsize=(6.4, 2.3))
-figures.draw_timeline(ax, timeline, during="update 3")
-ax.set_title("Only the last micro-batch of an update communicates")
-figures.show(fig, alt="Two ranks run four micro-batches each. Only the fourth has an all-reduce.")
+# %%
+
+figures.show_timeline(
+    timeline,
+    during="update 3",
+    title="Only the last micro-batch of an update communicates",
+    alt="Two ranks run four micro-batches each. Only the fourth has an all-reduce.",
+)
 
 # %%
 # An average of sums is a sum of averages, so one all-reduce at the end does the work of four. The
 # engine runs the other micro-batches, forward and backward, inside DDP's ``no_sync()``, where
-# gradients only pile up on their own rank (:lesson:`batch_size`). The bar of the fourth micro-batch
-# also holds the optimizer's step, and the all-reduce of whichever rank comes first includes its
-# wait for the other.
+# gradients only pile up on their own rank (:lesson:`batch_size`). The fourth bar also holds the
+# optimizer's step, and any wait for the other rank.
 #
 # Training
 # --------
@@ -242,7 +243,6 @@ def train(split: Split) -> tuple[LeNet, list[float]]:
     engine, _, loader, _ = initialize(
         model=model, training_data=TensorDataset(*split), config=config
     )
-    assert loader is not None and isinstance(loader.sampler, DistributedSampler)
     history: list[float] = []
     started = time.perf_counter()
     for epoch in range(EPOCHS):
@@ -269,34 +269,25 @@ torch.testing.assert_close(model.state_dict(), results[1][0].state_dict(), rtol=
 # The ranks saw different images, yet end with the same weights, bit for bit. Their losses differ,
 # because the engine, like DDP, averages only gradients.
 
-fig, ax = figures.subplots()
+curves = {}
 for rank, (_, history) in enumerate(results):
     smooth = torch.tensor(history).unfold(0, 10, 10).mean(dim=1)
-    updates_done = 10 * torch.arange(1, len(smooth) + 1)
-    ax.plot(updates_done, smooth, color=figures.rank_color(rank), label=f"rank {rank}")
-ax.axhline(math.log(10), color="0.4", linestyle=":", label="guessing")
-ax.set(
-    xlabel="updates (each point is the mean of ten)", ylabel="cross-entropy (nats)", ylim=(0, None)
+    curves[f"rank {rank}"] = (10 * torch.arange(1, len(smooth) + 1), smooth)
+figures.show_curves(
+    curves | {"guessing": ([0, len(history)], [math.log(10)] * 2)},
+    xlabel="updates (each point is the mean of ten)",
+    ylabel="cross-entropy (nats)",
+    title=f"One model, but each rank has its own loss\n{source}",
+    alt=f"{source}: two ranks' losses fall together from the level of guessing.",
 )
-ax.set_title(f"One model, but each rank has its own loss\n{source}")
-ax.legend(loc="upper right", bbox_to_anchor=(1, 0.94))
-figures.show(fig, alt=f"{source}: two ranks' losses fall together from the level of guessing.")
 
 # %%
 # Scoring it exactly
 # ------------------
-# The loader's ``DistributedSampler`` is the wrong tool for a test set. It gives all ranks equally
-# many images, which DDP's training needs, by repeating some:
-
-for ranks in (2, 3, 64):
-    sampler: DistributedSampler[Any] = DistributedSampler(TensorDataset(*data.test), ranks, rank=0)
-    print(
-        f"{ranks:2} ranks would score {len(sampler) * ranks:,} of {len(data.test.labels):,} images"
-    )
-
-# %%
-# The accuracy would then depend on the number of ranks. So follow :lesson:`data_and_evaluation`:
-# use the bare model, give each rank every n-th image, and add up *counts* once at the end.
+# The loader's ``DistributedSampler`` is the wrong tool for a test set. It repeats images to give
+# all ranks equally many, so the accuracy would depend on the number of ranks
+# (:lesson:`data_and_evaluation` shows by how much). Instead use the bare model, deal the images out
+# in turn, and add up *counts* once at the end.
 #
 # The counts form a *confusion matrix*, with a row for each true class and a column for each
 # predicted one. An odd number of images makes the shares unequal, to put this to the test.
@@ -320,6 +311,9 @@ def evaluate(model: LeNet, images: torch.Tensor, labels: torch.Tensor) -> torch.
 odd = data.test.images[:301], data.test.labels[:301]
 assert torch.equal(launch(evaluate, model, *odd)[0], count(model, *odd))
 print(f"on {len(odd[1]):,} images, two ranks and one process count the same")
+
+# %%
+# Now the whole test set.
 
 confusion = launch(evaluate, model, *data.test)[0]
 accuracy = (confusion.trace() / confusion.sum()).item()
@@ -391,6 +385,13 @@ def accumulate(ddp: DistributedDataParallel, micro_batches: MicroBatches) -> Non
 # The check compares with one pass over the whole batch. It counts all-reduces with a
 # *communication hook*, a function that DDP calls to average its gradients.
 
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+
+def counted(calls: list[int], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    calls.append(bucket.index())
+    return allreduce_hook(dist.group.WORLD, bucket)
+
 
 def test_accumulate() -> None:
     torch.manual_seed(0)
@@ -399,12 +400,6 @@ def test_accumulate() -> None:
     x, y = images[0].to(current_device()), labels[0].to(current_device())
     F.cross_entropy(whole(x), y).backward()
 
-    world: Any = dist.group.WORLD
-
-    def counted(calls: list[int], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        calls.append(bucket.index())
-        return allreduce_hook(world, bucket)
-
     calls: list[int] = []
     ddp = DistributedDataParallel(replica)
     ddp.register_comm_hook(calls, counted)
@@ -412,7 +407,6 @@ def test_accumulate() -> None:
     accumulate(ddp, micro_batches[dist.get_rank() :: dist.get_world_size()])
     assert len(calls) == 1, f"DDP averaged the gradients {len(calls)} times, not once"
     for got, expected in zip(replica.parameters(), whole.parameters(), strict=True):
-        assert got.grad is not None and expected.grad is not None, "a gradient is missing"
         assert torch.allclose(got.grad, expected.grad), (
             f"the gradient is not one process's: its norm is {got.grad.norm():.3g}, "
             f"against {expected.grad.norm():.3g}"
