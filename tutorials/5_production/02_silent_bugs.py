@@ -5,10 +5,8 @@ Bugs that train without complaint
 Nothing crashes, nothing hangs, and the loss goes down. How do you know that your ranks are
 training the model that you meant?
 
-You will make eight easy mistakes, measure the harm of each, and fix it. One test finds them all,
-and it takes two CPU processes. Read :lesson:`ddp_basics` first. Four of the eight are explained at
-length in :lesson:`batch_size` and :lesson:`data_and_evaluation`; here the point is that the same
-test catches them.
+You will make eight easy mistakes, and find them all with one test, which takes two CPU processes.
+Read :lesson:`ddp_basics` first.
 """
 
 # %%
@@ -49,7 +47,7 @@ def mine(batch: Tensor) -> Tensor:
     return batch.chunk(dist.get_world_size())[dist.get_rank()].to(current_device())
 
 
-def flat(tensors: Iterable[Any]) -> Tensor:
+def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
@@ -71,10 +69,7 @@ def gradient(model: nn.Module, loss: Tensor) -> Tensor:
 
 # %%
 # Each mistake below is a function with a switch, ``fixed``. ``compare`` runs it both ways on two
-# ranks, and measures how far the worse rank is from one process, relative to the size of the right
-# answer. It insists that the bug shows and that the fix leaves only rounding.
-
-distances: dict[str, tuple[float, float]] = {}
+# ranks, and measures how far the worse rank is from one process, relative to the right answer.
 
 
 def compare(name: str, run: Callable[[bool], Tensor], expected: Tensor) -> None:
@@ -82,7 +77,7 @@ def compare(name: str, run: Callable[[bool], Tensor], expected: Tensor) -> None:
         errors = torch.stack([(result - expected).norm() for result in launch(run, fixed)])
         return (errors.max() / expected.norm()).item()
 
-    broken, repaired = distances[name] = distance(False), distance(True)
+    broken, repaired = distance(False), distance(True)
     assert broken > 1e-3 and repaired < 1e-12, (broken, repaired)
     print(f"{name}: {broken:.1%} from one process. Fixed: equal to 12 digits.")
 
@@ -106,55 +101,48 @@ compare("calling ddp.module", around_the_wrapper, train(make_model(), [(inputs, 
 # Would you have seen it in the logs? Before you look, guess which run reports the lower loss.
 
 
-def watch(fixed: bool) -> tuple[Tensor, Tensor]:
+def logged(fixed: bool) -> tuple[Tensor, Tensor]:
     ddp, x, y = make_ddp(), mine(inputs), mine(labels)
-    losses, weights = [], []
+    losses = []
     for _ in range(30):
         losses.append(F.cross_entropy(ddp.module(x), y).detach())
-        weights.append(flat(ddp.parameters()))
         train(ddp if fixed else ddp.module, [(x, y)])
-    return torch.stack(losses), torch.stack(weights)
+    return torch.stack(losses), flat(ddp.parameters())
 
 
-fig, (left, right) = figures.subplots(1, 2, figsize=(6.4, 2.9))
-last_loss = {}
-for fixed, label, style in [(False, "ddp.module(x)", "k-"), (True, "ddp(x)", "k:")]:
-    (losses_0, weights_0), (losses_1, weights_1) = launch(watch, fixed)
-    assert torch.equal(weights_0, weights_1) == fixed
-    last_loss[fixed] = (losses_0[-1] + losses_1[-1]) / 2
-    left.plot((losses_0 + losses_1) / 2, style, label=label)
-    right.plot((weights_0 - weights_1).norm(dim=1), style)
-assert last_loss[False] < last_loss[True]
-left.set(title="The bug has the better loss", xlabel="step", ylabel="mean loss of ranks (nats)")
-right.set(title="while the replicas drift apart", xlabel="step", ylabel="distance between weights")
-left.legend()
-figures.show(
-    fig,
-    alt="Two plots. Both losses fall smoothly, the faulty one lower. The distance between the "
-    "replicas grows with the bug, and stays at zero without it.",
+curves = {}
+for name, fixed in [("ddp.module(x)", False), ("ddp(x)", True)]:
+    (losses_0, weights_0), (losses_1, weights_1) = launch(logged, fixed)
+    assert torch.equal(weights_0, weights_1) == fixed  # With the bug, the replicas drift apart.
+    curves[name] = (losses_0 + losses_1) / 2
+assert curves["ddp.module(x)"][-1] < curves["ddp(x)"][-1]
+
+# %%
+
+figures.show_curves(
+    curves,
+    xlabel="step",
+    ylabel="mean loss of the ranks (nats)",
+    title="The bug has the better loss",
+    alt="Two losses that fall smoothly. The one that goes around the wrapper ends lower.",
 )
 
 # %%
-# Half the data is easier to fit, so the broken run looks like an improvement. A loss curve is no
-# test. Send every training pass through the wrapper, and keep ``ddp.module`` for saving and
-# evaluating.
+# Half the data is easier to fit, so the broken run looks like an improvement. Send every training
+# pass through the wrapper, and keep ``ddp.module`` for saving and evaluating.
 #
 # 2. The same epoch, again and again
 # ----------------------------------
 # ``DistributedSampler`` seeds each shuffle with the number of the epoch, which stays at zero until
-# you call ``set_epoch``.
+# you call ``set_epoch``. The ``DataLoader`` won't call it for you (:lesson:`data_and_evaluation`).
 
 
 def epochs(fixed: bool) -> Tensor:
-    sampler: DistributedSampler[Any] = DistributedSampler(TensorDataset(inputs))
-    batches: list[Tensor] = []
+    sampler, batches = DistributedSampler(TensorDataset(inputs)), []
     for epoch in range(3):
         if fixed:
             sampler.set_epoch(epoch)
-        order = list(sampler)
-        if dist.get_rank() == 0:
-            print(f"{'with' if fixed else 'no'} set_epoch, epoch {epoch} begins {order[:6]}")
-        batches += torch.tensor(order).split(16 // dist.get_world_size())
+        batches += torch.tensor(list(sampler)).split(16 // dist.get_world_size())
     device = current_device()
     return train(make_ddp(), [(inputs[i].to(device), labels[i].to(device)) for i in batches])
 
@@ -164,16 +152,12 @@ reshuffled = [(inputs[i], labels[i]) for i in torch.cat(shuffles).split(16)]
 compare("no set_epoch", epochs, train(make_model(), reshuffled))
 
 # %%
-# The model meets the same batches in the same order for the whole run. The ``DataLoader`` won't
-# make the call for you: put it at the top of the loop over epochs.
-#
 # 3. One seed for everything
 # --------------------------
 # ``torch.manual_seed(0)`` at the top of a script runs on every rank, so every rank draws the same
-# dropout masks, crops and noise. Random draws can't be compared with one process's number by
-# number. Compare a property that they must have: here, how many different masks a batch gets.
-
-SEED = 1234
+# dropout masks, crops and noise. Build the model from a shared seed, then add the rank to it. Leave
+# the *sampler's* seed the same everywhere. Random draws can't be compared with one process's number
+# by number, so we compare a property that they must have: how many different masks a batch gets.
 
 
 def count_masks(masks: Tensor) -> Tensor:
@@ -188,21 +172,19 @@ def gather(x: Tensor) -> Tensor:
 
 
 def dropout_masks(fixed: bool) -> Tensor:
-    torch.manual_seed(SEED + dist.get_rank() if fixed else SEED)
+    torch.manual_seed(dist.get_rank() if fixed else 0)
     return count_masks(gather(F.dropout(mine(torch.ones(64, 100)))))
 
 
 compare("one seed", dropout_masks, count_masks(F.dropout(torch.ones(64, 100))))
 
 # %%
-# Half of the masks were copies, and on 64 ranks each would have 63 twins. Build the model from a
-# shared seed, then add the rank to it. Leave the *sampler's* seed the same everywhere.
-#
 # 4. A mean of means
 # ------------------
-# DDP gives each rank's gradient the same weight, which is right only if each rank's loss is a mean
-# over equally many things. Sentences differ in length. Read the samples as eight sentences of up
-# to eight tokens, with the label -100 on the padding, which ``cross_entropy`` ignores.
+# DDP gives each rank's gradient the same weight, so a token counts for more on a rank that has few.
+# Sum the loss, and divide by the tokens of *all* ranks. Accumulation has the same trap, between
+# micro-batches (:lesson:`batch_size`). Read the samples as eight sentences of up to eight tokens,
+# with the label -100 on the padding, which ``cross_entropy`` ignores.
 
 lengths = torch.tensor([8, 7, 8, 6, 2, 1, 3, 2])  # rank 0 gets the long ones
 padded = labels.masked_fill((torch.arange(8) >= lengths[:, None]).flatten(), -100)
@@ -222,10 +204,6 @@ model = make_model()
 compare("mean of means", token_loss, gradient(model, F.cross_entropy(model(inputs), padded)))
 
 # %%
-# A token counted for more because its rank had few. Sum the loss, and divide by the number of
-# tokens on *all* ranks. Gradient accumulation has the same trap, between micro-batches
-# (:lesson:`batch_size`).
-#
 # 5. A gather that drops gradients
 # --------------------------------
 # A *contrastive* loss asks each sample, the query, to pick out its partner among the keys of the
@@ -290,8 +268,7 @@ def batch_norm(fixed: bool) -> Tensor:
 
 
 on_rank_0, on_rank_1 = launch(batch_norm, False)
-assert not torch.allclose(on_rank_0, on_rank_1)
-print("given the same inputs, the two ranks predict differently")
+assert not torch.allclose(on_rank_0, on_rank_1)  # the same inputs, and different predictions
 
 model = make_model(nn.BatchNorm1d)
 train(model, [(inputs, labels)] * 5)
@@ -338,23 +315,16 @@ compare("clipping by shard", clip_shards, flat(p.grad for p in model.parameters(
 #
 # 8. A test set with extras
 # -------------------------
-# The last bug leaves the model alone and corrupts the score. ``DistributedSampler`` gives all
-# ranks equally many samples, and repeats some if the numbers don't divide. Hold out 15 samples,
-# and work out what several numbers of ranks would report.
+# The last bug leaves the model alone and corrupts the score. ``DistributedSampler`` repeats samples
+# until all ranks have equally many: of our 15, two ranks score 16. On a large test set the error is
+# small, but so are the differences between models that people report. Deal the samples out with no
+# padding, and reduce a sum and a count. That is safe as long as the loop over a share holds no
+# collective. A sharded model's does, and :lesson:`port_your_script` has the recipe for that.
 
 model = make_model()
 train(model, [(inputs[15:], labels[15:])] * 30)
 test_set = TensorDataset(inputs[:15], labels[:15])
-losses = F.cross_entropy(model(inputs[:15]), labels[:15], reduction="none").detach()
-for ranks in (1, 2, 7, 12):
-    seen = [i for r in range(ranks) for i in DistributedSampler[Any](test_set, ranks, r, False)]
-    print(f"world size {ranks:2}: {len(seen)} samples scored, loss {losses[seen].mean():.3f}")
-
-# %%
-# One model has four scores. On a large test set the error is small, but so are the differences
-# between models that people report. Give each rank every n-th sample, with no padding, and reduce
-# a sum and a count. Unequal shares are safe as long as the loop over them holds no collective. A
-# sharded model's does, and :lesson:`port_your_script` has the recipe for that.
+test_loss = F.cross_entropy(model(inputs[:15]), labels[:15]).detach()
 
 
 @torch.no_grad()
@@ -370,33 +340,13 @@ def evaluate(fixed: bool) -> Tensor:
     return sums[0] / sums[1]
 
 
-compare("padded evaluation", evaluate, losses.mean())
+compare("padded evaluation", evaluate, test_loss)
 
 # %%
 # The habit that catches them all
 # -------------------------------
-# The eight have different causes, and none raised an error. Yet no tolerance needed tuning to tell
-# a bug from its fix:
-
-# sphinx_gallery_thumbnail_number = 2
-fig, ax = figures.subplots(figsize=(6.4, 3.6))
-names = [f"{number}. {name}" for number, name in enumerate(distances, 1)]
-broken, repaired = torch.tensor(list(distances.values())).clamp(min=1e-17).T
-ax.hlines(names, repaired, broken, color="0.8", zorder=1)
-ax.scatter(broken, names, marker="X", s=60, color="0.1", label="with the bug")
-ax.scatter(repaired, names, s=45, facecolor="white", edgecolor="0.1", label="fixed")
-ax.set(xscale="log", xlabel="relative distance from one process", ylim=(7.6, -1.5))
-ax.set_xticks([1e-17, 1e-12, 1e-8, 1e-4, 1], ["0", "$10^{-12}$", "$10^{-8}$", "$10^{-4}$", "1"])
-ax.set_title("Every bug stands far above rounding")
-ax.legend(loc="upper center", ncols=2, borderaxespad=0.1)
-figures.show(
-    fig,
-    alt="Eight rows on a logarithmic axis. Each bug lies more than a thousandth from one "
-    "process, and each fix less than a trillionth.",
-)
-
-# %%
-# Before a long run, and after any change to how the work is split, **compare two ranks with one
+# None of the eight raised an error, and no tolerance needed tuning to tell a bug from its fix. So
+# before a long run, and after any change to how the work is split, **compare two ranks with one
 # process**:
 #
 # - Shrink the model, use float64, and keep the global batch the same. In float32 or bfloat16,
@@ -434,10 +384,9 @@ def test_standardize() -> None:
     for cut in (5, 3):
         share = slice(0, cut) if dist.get_rank() == 0 else slice(cut, None)
         got = standardize(rewards[share].clone())
-        assert torch.allclose(got, expected[share]), (
-            f"with shares of {cut} and {10 - cut}, the first value is {got[0]:.3f}, "
-            f"where one process gets {expected[share][0]:.3f}"
-        )
+        assert got.shape == expected[share].shape, "the result isn't as long as this rank's share"
+        error = (got - expected[share]).abs().max()
+        assert error < 1e-9, f"with shares of {cut} and {10 - cut}, a value is off by {error:.2g}"
 
 
 check(test_standardize)
