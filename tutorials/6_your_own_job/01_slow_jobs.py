@@ -4,17 +4,30 @@ Slow jobs
 
 Your job trains correctly, and takes three times as long as it should. Where does the time go?
 
-A slow job is usually a waiting job, and who waits tells you the cause: all ranks but one, all ranks
-for their data, or all ranks for the network. You will plant each of these in one loop and find it
-again, look inside a step with PyTorch's profiler, and measure how much of the hardware is at work.
-Read :lesson:`ddp_basics` first.
+A slow job is usually a waiting job. Its processes, the *ranks*, average their gradients in every
+step with an *all-reduce*. That is a *collective*, a call that all ranks must make, so a rank that
+comes early waits for the rest. Who waits tells you the cause: all ranks but one, all ranks for
+their data, or all ranks for the network.
+
+To see who waits in your own job, :doc:`install the course </install>` and put
+``-m everyrank watch`` before your script's name:
+
+.. code-block:: bash
+
+   torchrun --nproc-per-node 8 -m everyrank watch --out run train.py
+
+When the job ends, that prints a summary with a verdict. This lesson plants each cause in turn, so
+that you can read the summary and know the cure. Then it looks inside a step with PyTorch's
+profiler, and measures how much of the hardware is at work.
 """
 
 # %%
 # A job with nothing wrong
 # ------------------------
-# Here is an ordinary DDP loop. It takes its batches from ``source``, and calls ``log`` after each
-# step. The span is only for our figure and our step times: the diagnosis doesn't use it.
+# Here is an ordinary ``DistributedDataParallel`` (DDP) loop, as in :lesson:`ddp_basics`, on the
+# course's small transformer, :mod:`~everyrank.tiny`. It takes its batches from ``source``, and
+# calls ``log`` after each step. :func:`~everyrank.span` marks the steps for our figures: the
+# summary doesn't need it.
 
 import time
 from collections.abc import Callable, Iterator
@@ -61,10 +74,11 @@ def train(
 
 
 # %%
-# While :func:`~everyrank.record` is on, a thread in each rank looks up to a hundred times a second
-# at what the rank is doing: waiting for an operation, getting its next batch, or anything else.
-# :meth:`~everyrank.Timeline.summary` adds up those samples, without the job's start-up. They are
-# timings, so your numbers will differ.
+# :func:`~everyrank.launch` runs a function on two ranks, as ``torchrun`` runs a script. While
+# :func:`~everyrank.record` is on, a thread in each rank looks up to a hundred times a second at
+# what the rank is doing: *waiting* for communication, getting its *input*, or *other* work, which
+# includes the arithmetic. :meth:`~everyrank.Timeline.summary` adds up those samples, without the
+# job's start-up. They are timings, so your numbers will differ.
 
 with record() as sound:
     launch(train, lambda: from_memory(60))
@@ -72,7 +86,8 @@ with record() as sound:
 print(sound.summary())
 
 # %%
-# Some waiting is normal: no two ranks finish a step at quite the same moment.
+# Some waiting is normal: no two ranks finish a step at quite the same moment. If other programs
+# keep the ranks off the processors, the verdict says that the machine is busy.
 #
 # All ranks wait, except one
 # --------------------------
@@ -107,9 +122,11 @@ rank_0_was_last = [zero.start > one.start for zero, one in zip(*calls, strict=Tr
 assert sum(rank_0_was_last) > len(rank_0_was_last) / 2
 
 # %%
+# Here are the last few steps, with each rank's all-reduces beneath them.
 
 fig, ax = figures.subplots(figsize=(6.4, 2.4))
 figures.draw_timeline(ax, straggling)
+ax.get_legend().remove()
 first, last = calls[1][-5], calls[1][-1]
 ax.set_xlim(1000 * first.start, 1000 * last.end)
 ax.set_title("Rank 1 waits in the all-reduce while rank 0 is away")
@@ -152,9 +169,9 @@ with record() as starved:
 print(starved.summary())
 
 # %%
-# A read needn't be fast if it starts early, which is the job of a ``DataLoader``'s workers. To keep
-# up, you need as many as there are steps in one read: a read of 100 ms and a step of 25 ms take
-# four.
+# A read needn't be fast if it starts early, and a ``DataLoader`` with ``num_workers`` reads ahead
+# in that many processes. Divide the time of a read by that of a step: with reads of 100 ms and
+# steps of 25 ms, it takes four workers to keep up.
 #
 # A test that needs no tool: train on one batch, over and over. If the job speeds up, the input was
 # holding it back.
@@ -164,10 +181,11 @@ print(starved.summary())
 # DDP sends gradients while the backward pass computes others. Whatever is still on its way when the
 # computation ends is *exposed* communication, and only that part costs time. An embedding table is
 # the worst case: it is large, costs almost no arithmetic, and gets its gradient last. We train just
-# such a table, and accumulate gradients with the usual mistake: every micro-batch is all-reduced,
-# though only their sum is needed.
+# such a table, and add up the gradients of four *micro-batches* in each step, with the usual
+# mistake: each is all-reduced, though only their sum is needed. DDP's ``no_sync`` would hold the
+# first three back.
 #
-# This job runs on the CPU. An accelerator's backend only queues its work, so from the host a wait
+# This job runs on the CPU. An accelerator's backend only queues its work, so from Python a wait
 # for the network looks the same as a wait for the device, and the summary says that it can't tell.
 
 MICRO_BATCHES = 4
@@ -229,13 +247,14 @@ def all_reduces_in_trace(every_time: bool) -> int:
     return sum(event["name"] == "c10d::allreduce_" for event in events)
 
 
+# The course's explainer of hangs is turned off, so that the profiler sees PyTorch alone.
 counts, _ = launch(lambda: [all_reduces_in_trace(True), all_reduces_in_trace(False)], explain=False)
 assert counts[0] == MICRO_BATCHES * counts[1] > 0
 print(f"All-reduces in one step: {counts[0]} with the mistake, {counts[1]} with no_sync.")
 
 # %%
-# Keep that file, and open it in `Perfetto <https://ui.perfetto.dev>`_. On an accelerator, find the
-# row of compute kernels, and read its gaps:
+# In your own job, keep the exported file, and open it in `Perfetto <https://ui.perfetto.dev>`_. On
+# an accelerator, find the row of compute kernels, and read its gaps. The *host* is the CPU.
 #
 # .. list-table::
 #    :header-rows: 1
@@ -252,6 +271,7 @@ print(f"All-reduces in one step: {counts[0]} with the mistake, {counts[1]} with 
 #      - Python can't keep up. Use larger batches, or compile.
 #
 # One rank's trace can't tell the first two apart, so save several ranks' traces.
+# ``everyrank watch`` leaves one in ``run/trace.json``, with all ranks' collectives on one axis.
 #
 # How fast could it be?
 # ---------------------
@@ -260,10 +280,13 @@ print(f"All-reduces in one step: {counts[0]} with the mistake, {counts[1]} with 
 # the devices can do.
 #
 # Estimate first. A weight of a linear layer costs two operations for each token in the forward
-# pass, a multiplication and an addition, and four in the backward pass. Attention's two products
-# have no weights, and add 12 times the width times the length, for each token and block. Our
-# 106,496 such weights and 512 tokens make 327 million, and attention 50 million more.
-# ``FlopCounterMode`` counts the real thing, and on the meta device it needs no memory.
+# pass, a multiplication and an addition. The backward pass costs twice that, for the gradients of
+# the weight and of the input: six in all. Our 106,496 such weights and 512 tokens make 327 million.
+#
+# Attention has two products without weights. In each, a token meets ``LENGTH`` vectors of ``WIDTH``
+# numbers, at the same six operations a number. That adds 2 x 6 x 64 x 64 for each token and block,
+# or 50 million. ``FlopCounterMode`` counts the real thing. On the *meta* device tensors have shapes
+# and no data, so the count needs no memory.
 
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -304,15 +327,11 @@ assert max(mfu["straggler"], mfu["slow input"]) < flops / DELAY / peak
 
 # %%
 
-fig, ax = figures.subplots(figsize=(6.4, 2.2))
-bars = ax.barh(list(mfu), [100 * share for share in mfu.values()], color="0.55")
-ax.bar_label(bars, fmt="%.3g%%", padding=3)
-ax.invert_yaxis()
-ax.margins(x=0.15)
-ax.set(xlabel="MFU in the fastest step (% of the measured peak)")
-ax.set_title("A job that waits uses less of the same hardware")
-figures.show(
-    fig,
+figures.show_bars(
+    {name: 100 * share for name, share in mfu.items()},
+    xlabel="MFU in the fastest step (% of the measured peak)",
+    label="{:.3g}%",
+    title="A job that waits uses less of the same hardware",
     alt="Three bars of model FLOPs utilisation, for the sound job, the straggler and the slow "
     "input. All three do the same arithmetic, and the sound job's bar is the longest.",
 )
@@ -323,25 +342,15 @@ figures.show(
 # needs, so a forward pass that activation checkpointing repeats lowers MFU, as it should. For a
 # real job, divide by the mean step and not the fastest: you pay for all of them.
 #
-# Your own job
-# ------------
-# ``record()`` also works around the loop of your own ``torchrun`` script. Or leave the script as it
-# is, and put ``-m everyrank watch`` before its name:
-#
-# .. code-block:: bash
-#
-#    torchrun --nproc-per-node 8 -m everyrank watch --out run train.py
-#
-# That prints this summary at the end of any job, and leaves ``run/trace.json`` for Perfetto, with
-# every rank's collectives on one time axis. :doc:`/timeline` has the summary's method and its
-# limits.
-#
+# ``record()`` also works around the loop of your own ``torchrun`` script. :doc:`/timeline` has the
+# summary's method and its limits.
 # Next, :lesson:`out_of_memory` looks inside a step again, this time for the bytes.
 #
 # Exercise
 # --------
 # Ranks needn't have equal batches. Each knows the operations of its own step, and the seconds that
-# it took without any waiting. Return the MFU of the whole job, on every rank.
+# it took without any waiting. Return the MFU of the whole job, on every rank. You will need
+# ``dist.all_reduce``, from :lesson:`collectives`.
 
 from everyrank import check
 
@@ -352,14 +361,17 @@ def job_mfu(flops: float, seconds: float, peak: float) -> float:
 
 
 # %%
-# In the check, both ranks run at half their peak while they work, but one has three times as much
-# to do.
+# In the check, first one rank has three times as much to do, and then one has a slower device.
 
 
 def test_job_mfu() -> None:
-    flops, seconds = [(50.0, 1.0), (150.0, 3.0)][dist.get_rank()]
-    result = job_mfu(flops, seconds, peak=100.0)
-    assert abs(result - 1 / 3) < 1e-6, f"200 operations of a possible 600 are not {result:.0%}"
+    cases = [  # each rank's operations and seconds, the peak, and the job's MFU
+        ([(50.0, 1.0), (150.0, 3.0)], 100.0, 1 / 3),
+        ([(80.0, 4.0), (120.0, 1.0)], 200.0, 1 / 8),
+    ]
+    for steps, peak, expected in cases:
+        result = job_mfu(*steps[dist.get_rank()], peak)
+        assert abs(result - expected) < 1e-6, f"steps of {steps} don't make an MFU of {result:.1%}"
 
 
 check(test_job_mfu)
