@@ -5,9 +5,14 @@ Port your script
 You have a script that trains in one process. Which lines must change for it to run on many ranks,
 and how do you know that it still trains the same model?
 
-You will take one realistic script to DDP and then to FSDP2 by its differences, and have
-``everyrank compare`` check it against the original. Then you will make a mistake that no loss curve
-would show, and see it found. Read :lesson:`ddp_basics` and :lesson:`fsdp` first.
+You will take one realistic script through two ports, and have ``everyrank compare`` check the
+result against the original. Then you will see it find a mistake that no loss curve would show.
+
+A *rank* is one of the job's processes, usually with a device of its own. All run the same script,
+each on its share of every batch, and they meet in *collectives*: calls that every rank must make.
+With ``DistributedDataParallel`` (:lesson:`DDP <ddp_basics>`), each holds the whole model, and they
+average their gradients. If the model is too large for that, :lesson:`FSDP2 <fsdp>` gives each rank
+a *shard* of it.
 """
 
 # %%
@@ -15,18 +20,19 @@ would show, and see it found. Read :lesson:`ddp_basics` and :lesson:`fsdp` first
 # ----------
 # ``examples/train_single.py`` trains a small language model on lines of text. It has the parts that
 # make a port hard: padded batches, accumulation, clipping, a schedule, an evaluation, and
-# checkpoints that resume in the middle of an epoch. Its two ports stand beside it, and any of the
-# three is a template that you can copy, along with ``accelerator.py``.
-#
-# We will read each port as its differences from the script before, one function at a time.
+# checkpoints that resume in the middle of an epoch. Here are its two main functions.
+
+from everyrank import examples, figures
+
+examples.show("train_single.py", "backward", "main")
+
+# %%
+# Its two ports stand beside it. :doc:`Download any of the three </compare>` as a template, along
+# with :doc:`accelerator.py </api>`, the one file that they need besides PyTorch. We will read each
+# port as its differences from the script before, one function at a time.
 
 import difflib
 import re
-import shutil
-import tempfile
-from pathlib import Path
-
-from everyrank import examples, figures
 
 
 def functions(script: str) -> dict[str, list[str]]:
@@ -39,15 +45,23 @@ single, ddp, fsdp = (functions(f"train_{kind}.py") for kind in ("single", "ddp",
 
 
 def changes(before: list[str], after: list[str]) -> list[str]:
-    lines = list(difflib.unified_diff(before, after, n=0))[2:]  # without the header
-    return [line for line in lines if line[0] in "+-"]
+    lines = list(difflib.unified_diff(before, after, n=2))[3:]  # without the header
+    return ["     ..." if line.startswith("@@") else line for line in lines]
 
 
 # %%
 # To DDP
 # ------
-# ``main`` joins the group, wraps the model, and lets one rank speak. All ranks build the model from
-# one seed, but each step's seed holds the rank, so that their dropout masks differ.
+# ``torchrun``, which comes with PyTorch, starts the ranks and tells each its number:
+#
+# .. code-block:: bash
+#
+#    torchrun --standalone --nproc-per-node 2 train_ddp.py --out run
+#
+# In ``main``, :func:`~everyrank.init_distributed` chooses this rank's device and calls
+# ``torch.distributed.init_process_group``, which connects the ranks. Their number is the *world
+# size*. Then ``main`` wraps the model, and lets one rank speak. All ranks build the model from one
+# seed, but each step's seed holds the rank, so that their dropout masks differ.
 
 print(*changes(single["main"], ddp["main"]), sep="\n")
 
@@ -59,18 +73,19 @@ print(*changes(single["main"], ddp["main"]), sep="\n")
 print(*changes(single["batches_from"], ddp["batches_from"]), sep="\n")
 
 # %%
-# The loss is a mean over the tokens of the whole batch, so the ranks add up their counts first.
-# Say that they have 100 and 140. Each divides its summed loss by 240. The right gradient is then
-# the *sum* of theirs, and DDP takes the mean, so each multiplies by two. ``no_sync`` keeps the
-# gradient at home until the last micro-batch (:lesson:`batch_size`).
+# The loss is a mean over the tokens of the whole batch, so the ranks first add up their counts:
+# ``dist.all_reduce`` replaces a tensor with its sum over the ranks. Say that they have 100 and 140.
+# Each divides its summed loss by 240. The right gradient is then the *sum* of theirs, and DDP takes
+# the mean, so each multiplies by two. ``no_sync`` puts off the averaging until the last of a step's
+# forward passes (:lesson:`batch_size`).
 
 print(*changes(single["backward"], ddp["backward"]), sep="\n")
 
 # %%
-# An evaluation must count each sample once, which rules out a ``DistributedSampler``'s repeats. It
-# should also give all ranks equally many batches, because a sharded model's forward pass is a
-# collective, and a rank with a batch more would wait for ever. Fillers that count for nothing do
-# both.
+# An evaluation must count each sample once. PyTorch's ``DistributedSampler`` doesn't: it repeats
+# some, to even out the shares. Yet the shares should be even, because a sharded model's forward
+# pass is a collective, and a rank with a batch more would wait for ever. So we even them out with
+# fillers that count for nothing.
 
 print(*changes(single["evaluate"], ddp["evaluate"]), sep="\n")
 
@@ -82,9 +97,11 @@ print(*changes(single["save"], ddp["save"]), sep="\n")
 # %%
 # To FSDP2
 # --------
-# The DDP script was written with sharding in mind, so little is left. Shard the blocks and then the
-# root, before the optimizer is made. ``no_sync`` goes: FSDP2 reduces after each micro-batch, so
-# that no rank has to hold a whole gradient.
+# The DDP script was written with sharding in mind, so little is left, and the command is the same.
+# ``fully_shard`` spreads a module's weights over a *mesh* of ranks, and gathers them whenever the
+# module runs. Call it on each block and then on the whole model, the *root*, before the optimizer
+# is made. ``no_sync`` goes: FSDP2 averages after each backward pass, so that no rank has to hold a
+# whole gradient.
 
 changed = [name for name in ddp if changes(ddp[name], fsdp[name])]
 assert changed == ["backward", "main"]
@@ -96,20 +113,21 @@ for name in changed:
 # shards. The checkpoint is one whole file, so any of the three scripts resumes another's run. For a
 # model that rank 0 can't hold, see :lesson:`sharded_checkpoints`.
 
+added = {
+    name: {
+        "to DDP": sum(line.startswith("+") for line in changes(single[name], ddp[name])),
+        "to FSDP2": sum(line.startswith("+") for line in changes(ddp[name], fsdp[name])),
+    }
+    for name in single
+}
+assert all(single[name] == fsdp[name] for name in ("Model", "summed_loss"))
+
 # %%
 
-fig, ax = figures.subplots(figsize=(6.4, 3.2))
-start = [0] * len(single)
-for label, before, after, shade in (("DDP", single, ddp, "0.3"), ("FSDP2", ddp, fsdp, "0.7")):
-    added = [sum(line[0] == "+" for line in changes(before[n], after[n])) for n in single]
-    ax.barh(list(single), added, left=start, color=shade, label=f"to {label}")
-    start = added
-assert not any(changes(single[name], fsdp[name]) for name in ("Model", "summed_loss"))
-ax.invert_yaxis()
-ax.legend(loc="upper right")
-ax.set(xlabel="lines added or changed", title="A port leaves the model and its loss alone")
-figures.show(
-    fig,
+figures.show_bars(
+    added,
+    xlabel="lines added or changed",
+    title="A port leaves the model and its loss alone",
     alt="Bars of changed lines for each function. Five functions change for DDP, and two of them "
     "again for FSDP2. The model, the loss and the reading of data don't change.",
 )
@@ -119,17 +137,15 @@ figures.show(
 # -----------------------
 # ``everyrank compare`` runs a script as it is, on several ranks, and a reference on one. It stops
 # both after ten optimizer steps, and compares what went into each step and what came out. Here is
-# the last port against the original, with dropout on. Its last line, which we leave out, says how
-# much it allowed for rounding, and that depends on your hardware.
-
-folder = Path(tempfile.mkdtemp())
+# the last port against the original, with dropout on. We leave out the verdict's last line, which
+# says how much it allowed for rounding, since that depends on your hardware.
 
 
 def compare(script: str, status: int) -> str:
     command = f"everyrank compare --nproc 2 --reference examples/train_single.py {script}"
-    verdict = examples.run(command, folder, status).partition("\nRounding:")[0]
-    print(verdict)
-    return " ".join(verdict.split())
+    verdict = examples.run(command, status=status).partition("\nRounding:")[0]
+    print(f"$ {command}\n{verdict}")
+    return verdict
 
 
 assert compare("examples/train_fsdp.py --dropout 0.1", status=0).startswith("Same.")
@@ -137,17 +153,16 @@ assert compare("examples/train_fsdp.py --dropout 0.1", status=0).startswith("Sam
 # %%
 # A mistake that the loss can't show
 # ----------------------------------
-# The line that is easiest to forget multiplies the loss by the number of ranks. Take it out of a
-# copy of the DDP script. The gradient is now half of what it should be. Yet the logged loss is
-# right, and Adam divides a constant factor out again, so the run looks well. Predict what
-# ``compare`` reports first.
+# The easiest thing to forget is to multiply the loss by the number of ranks.
+# ``examples/careless_port.py`` is the DDP script with that one slip:
 
-source = examples.path("train_ddp.py").read_text(encoding="utf-8")
-careless = source.replace("(part * dist.get_world_size()).backward()", "part.backward()")
-(folder / "careless.py").write_text(careless, encoding="utf-8")
+print(*changes(ddp["backward"], functions("careless_port.py")["backward"]), sep="\n")
 
-assert "2 times too small" in compare("careless.py", status=1)
-shutil.rmtree(folder)
+# %%
+# The gradient is now half of what it should be. Yet the logged loss is right, and Adam divides a
+# constant factor out again, so the run looks well. Predict what ``compare`` reports first.
+
+assert "2 times too small" in compare("examples/careless_port.py", status=1)
 
 # %%
 # On 64 ranks this gradient would be 64 times too small, and would never reach the limit at which
@@ -155,7 +170,7 @@ shutil.rmtree(folder)
 #
 # ``compare`` looks in the order in which one thing causes the next: the initial weights, the
 # samples, the optimizer's settings, the gradient, the update, the buffers, and last, whether the
-# replicas still agree. So what it names is the start of the trouble, and not a consequence.
+# ranks' copies of the model still agree. So it names the start of the trouble, not a consequence.
 #
 # Your own script
 # ---------------
@@ -177,7 +192,8 @@ shutil.rmtree(folder)
 # --------
 # The templates drop an epoch's last, short batch. Suppose that you keep it, so that a batch of five
 # samples meets three ranks, or a batch of two. Deal it out so that each sample is on one rank, and
-# all ranks get equally many. Fill up with ``None``, which stands for a sample with no targets.
+# all ranks get equally many. Fill up with ``None``, which stands for a sample with no targets, and
+# use as few as you can.
 
 import torch.distributed as dist
 
@@ -193,14 +209,14 @@ def my_share(batch: list[int]) -> list[int | None]:
 
 
 def test_my_share() -> None:
-    for size in (6, 5, 2):
-        shares: list[list[int | None]] = [[] for _ in range(dist.get_world_size())]
-        dist.all_gather_object(shares, my_share(list(range(size))))
+    for size, each in [(6, 2), (5, 2), (4, 2), (2, 1)]:
+        batch, shares = [17, 0, 42, 5, 23, 8][:size], [None] * dist.get_world_size()
+        dist.all_gather_object(shares, my_share(batch.copy()))
         assert all(isinstance(share, list) for share in shares), "my_share must return a list"
-        dealt = sorted(sample for share in shares for sample in share if sample is not None)
-        assert dealt == list(range(size)), f"of {size} samples, the ranks hold {dealt}"
+        dealt = [sample for share in shares for sample in share if sample is not None]
+        assert sorted(dealt) == sorted(batch), f"of the batch {batch}, the ranks hold {dealt}"
         lengths = [len(share) for share in shares]
-        assert set(lengths) == {-(-size // 3)}, f"{size} samples make shares of {lengths}"
+        assert lengths == [each] * 3, f"{size} samples make shares of {lengths}, not {each} each"
 
 
 check(test_my_share, world_size=3)
