@@ -5,9 +5,11 @@ Accelerate, the Trainer and Lightning
 Your project trains with a framework, and never mentions ``torch.distributed``. What does the
 framework do on your behalf, and is it still the training that you think it is?
 
-You will train one model with plain DDP, Accelerate, the Hugging Face Trainer and Lightning, get the
-same weights from all four, and count the collectives that each really makes. Then you will see
-which defaults break that agreement. Read :lesson:`ddp_basics` first.
+Underneath, it is PyTorch's ``DistributedDataParallel`` (:lesson:`DDP <ddp_basics>`). Several
+processes, the *ranks*, each train a copy of the model on a share of the batch, and average their
+gradients. You will train one model with plain DDP, Accelerate, the Hugging Face Trainer and
+Lightning, get the same weights from all four, and count the messages that each really sends. Then
+you will see which defaults break that agreement, and which setting belongs to which lesson.
 """
 
 # %%
@@ -25,9 +27,9 @@ if not all(map(find_spec, ["accelerate", "lightning", "transformers"])):
 
 # %%
 # The model is a very small Llama with random weights, which computes its own loss. A step takes 16
-# rows: two ranks, each with two micro-batches of four. We train with SGD, because Adam would hide a
-# gradient that is wrong by a constant factor. The libraries take seconds to import, so only the
-# ranks import them.
+# rows: each of two ranks adds up the gradients of two *micro-batches* of four. DDP's ``no_sync``
+# puts off the averaging until the second. We train with SGD, because Adam would hide a gradient
+# that is wrong by a constant factor. The libraries take seconds to import, so only the ranks do.
 
 import logging
 import os
@@ -35,6 +37,7 @@ import tempfile
 import warnings
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -180,29 +183,30 @@ def with_lightning(model: nn.Module, rows: Rows, own_sampler: bool = True) -> No
 
 
 # %%
-# All three find the rank in the variables that ``torchrun`` or ``launch`` sets, and join a process
-# group that exists already. Each also chooses a device, from those that it knows, so we keep them
-# all on the CPU. One launch runs every job for four steps and for eight, along with two variants
-# that we will come to.
+# You start all three as you would a DDP script, with ``torchrun --nproc-per-node 2 train.py``. Here
+# :func:`~everyrank.launch` does that for a function, and returns each rank's result. The frameworks
+# find the rank in the variables that either sets, and use the ranks' connection if there is one
+# already. Each also chooses a device, from those that it knows, so we keep them all on the CPU.
+#
+# We run every job for four steps and for eight, along with two variants that we will come to.
+# :func:`~everyrank.record` notes what the ranks send, and :func:`~everyrank.span` in which job.
 
 JOBS = {
     "DDP": with_ddp,
     "Accelerate": with_accelerate,
     "Trainer": with_trainer,
-    "Lightning": with_lightning,
+    "Trainer, with its defaults": partial(with_trainer, settings={}),
+    "Lightning": with_lightning,  # after the others, because it unsets WORLD_SIZE when it ends
+    "Lightning, with no sampler": partial(with_lightning, own_sampler=False),
 }
-VARIANTS = {
-    "Trainer, with its defaults": lambda model, rows: with_trainer(model, rows, {}),
-    "Lightning, with no sampler": lambda model, rows: with_lightning(model, rows, False),
-}
+ALIKE = ["DDP", "Accelerate", "Trainer", "Lightning"]
 
 
 def train_all() -> dict[str, Tensor]:
     # Accelerate warns without the first. It imports DeepSpeed if it can, which wants the second.
     os.environ.update(OMP_NUM_THREADS=str(torch.get_num_threads()), DS_ACCELERATOR="cpu")
     weights = {}
-    # Lightning goes last, because it unsets WORLD_SIZE when it ends.
-    for name, job in sorted((JOBS | VARIANTS).items(), key=lambda item: "Lightning" in item[0]):
+    for name, job in JOBS.items():
         for steps in (4, 8):
             model = make_model()
             with span(f"{name} {steps}"):
@@ -214,7 +218,7 @@ def train_all() -> dict[str, Tensor]:
 with record() as timeline:
     weights, on_rank_1 = launch(train_all, device="cpu")
 
-for name in JOBS:
+for name in ALIKE:
     assert torch.equal(weights[name], on_rank_1[name])
     torch.testing.assert_close(weights[name], weights["DDP"], atol=1e-4, rtol=0)
 print(f"After eight steps, all four agree on {len(weights['DDP']):,} weights.")
@@ -222,6 +226,10 @@ print(f"After eight steps, all four agree on {len(weights['DDP']):,} weights.")
 # %%
 # What each one sends
 # -------------------
+# Ranks talk in :lesson:`collectives <collectives>`, calls that all of them must make. An
+# *all-reduce* sums a tensor over the ranks, a *broadcast* copies one rank's to the others, and an
+# *all-gather* gives each rank everyone's.
+#
 # The longer run has four more steps than the shorter, and the same start and end. So the difference
 # between their collectives is what four steps cost. Predict whether any framework adds to DDP's.
 
@@ -232,10 +240,13 @@ def calls(name: str, steps: int) -> Counter[tuple[str, int]]:
     )
 
 
-four_steps = {name: calls(name, 8) - calls(name, 4) for name in JOBS}
+four_steps = {name: calls(name, 8) - calls(name, 4) for name in ALIKE}
+per_step = {name: Counter() for name in ALIKE}
 for name, counts in four_steps.items():
-    parts = [f"{n / 4:g} {kind} of {size:,} B" for (kind, size), n in sorted(counts.items())]
-    print(f"{name}: {', '.join(parts)}")
+    print(f"In a step of {name}:")
+    for (kind, size), count in sorted(counts.items()):
+        print(f"  {count / 4:g} {kind} of {size:,} bytes")
+        per_step[name][kind] += count / 4
 
 assert all(counts["all_reduce", weights["DDP"].nbytes] == 4 for counts in four_steps.values())
 added = {name: counts - four_steps["DDP"] for name, counts in four_steps.items()}
@@ -245,26 +256,18 @@ assert added["Lightning"] == {("broadcast", 8): 4 * ACCUMULATION}
 
 # %%
 
-fig, ax = figures.subplots(figsize=(6.4, 2.6))
-start = torch.zeros(len(JOBS))
-for kind, shade in (("all_reduce", "0.25"), ("broadcast", "0.55"), ("all_gather", "0.8")):
-    totals = [sum(n for key, n in c.items() if key[0] == kind) for c in four_steps.values()]
-    ax.barh(list(JOBS), torch.tensor(totals) / 4, left=start, color=shade, label=kind)
-    start = start + torch.tensor(totals) / 4
-ax.invert_yaxis()
-ax.legend(loc="upper right")
-ax.set(xlabel="collectives in one step", xticks=range(5))
-ax.set_title("One all-reduce each, and a few small extras")
-figures.show(
-    fig,
+figures.show_bars(
+    per_step,
+    xlabel="collectives in one step",
+    title="One all-reduce each, and a few small extras",
     alt="Bars of collectives in a step. DDP and Accelerate make one all-reduce and one broadcast. "
     "The Trainer adds an all-gather, and Lightning two more broadcasts.",
 )
 
 # %%
-# All four send the gradients once a step, not once a micro-batch. The broadcast of 64 bytes is
-# DDP's too: it copies the model's buffers from rank 0. The extras are one number from each rank, or
-# less, but each is a point at which ranks wait for each other:
+# All four send the gradients, 18,528 numbers of four bytes, once a step and not once a micro-batch.
+# The broadcast of 64 bytes is DDP's too: it copies the model's buffers from rank 0. The extras are
+# one number from each rank, or less, but each is a point at which ranks wait for each other:
 #
 # - The Trainer's all-gather counts the step's tokens on all ranks, so that each token weighs the
 #   same when ranks have unequal numbers of them. The other three take a mean of the ranks' means,
@@ -275,15 +278,15 @@ figures.show(
 # The Trainer would make one more all-reduce, had we not turned ``ddp_find_unused_parameters`` off.
 # Logging adds more: Accelerate's ``gather_for_metrics``, the Trainer's ``evaluate`` and Lightning's
 # ``self.log(..., sync_dist=True)`` are all collectives. Put one under "if this is rank 0", and you
-# have a bug from :lesson:`hangs`.
+# have a job that waits for ever (:lesson:`hangs`).
 #
 # The defaults are not your loop's
 # --------------------------------
 # The two variants are what you would write first. Neither fails or warns.
 
-for name in VARIANTS:
+for name in ("Trainer, with its defaults", "Lightning, with no sampler"):
     assert (weights[name] - weights["DDP"]).abs().max() > 0.01
-    print(f"{name}: another model")
+    print(f"{name}: ends with other weights than DDP")
 
 # %%
 # The Trainer clips the gradient's norm to 1, lowers the learning rate linearly to zero, and
@@ -351,16 +354,17 @@ def gather_samples(batches: list[Tensor], size: int) -> Tensor:
 
 
 # %%
-# The check lets Accelerate deal five numbers to two ranks, in batches of two.
+# The check lets Accelerate deal numbers to two ranks, in batches of two.
 
 
 def test_gather_samples() -> None:
     from accelerate.data_loader import BatchSamplerShard
 
-    dealt = BatchSamplerShard(BatchSampler(range(5), 2, drop_last=False), N, dist.get_rank())
-    batches = [torch.tensor(batch, device=current_device()) for batch in dealt]
-    result = gather_samples(batches, 5).tolist()
-    assert result == [0, 1, 2, 3, 4], f"the samples are {result}, not 0 to 4"
+    for samples in ([7, 3, 7, 1, 5], [4, 9, 2, 6]):
+        dealt = BatchSamplerShard(BatchSampler(samples, 2, drop_last=False), N, dist.get_rank())
+        batches = [torch.tensor(batch, device=current_device()) for batch in dealt]
+        result = gather_samples(batches, len(samples)).tolist()
+        assert result == samples, f"the samples are {samples}, not {result}"
 
 
 check(test_gather_samples)
