@@ -6,9 +6,8 @@ You have a script that says ``.cuda()`` on every other line, and it must run on 
 and on sixteen GPUs next week. Which device does each copy of it use, and how do the copies find
 each other?
 
-You will start several processes, have them add up a number, write their setup by hand, and port a
-CUDA-only script so that it runs on whatever is there. You need to know PyTorch on one device, and
-nothing else. You don't need a GPU.
+Each copy chooses a device, binds to it, and connects to the others, and none of these steps has to
+name a vendor. You need to know PyTorch on one device, and nothing else. You don't need a GPU.
 """
 
 # %%
@@ -29,7 +28,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from everyrank import current_device, figures, launch
+from everyrank import current_device, examples, figures, launch
 
 
 def introduce() -> tuple[int, str]:
@@ -144,7 +143,7 @@ def my_backend() -> str:
     return f"{current_device().type} tensors travel by {backend}"
 
 
-print(launch(my_backend)[0])  # Two ranks, unless you say otherwise.
+print(launch(my_backend)[0])
 
 # %%
 # Choose the device first and the backend from it, never the other way round:
@@ -181,7 +180,6 @@ correct = [rule for rule in claims[0] if [claim[rule] for claim in claims] == ex
 assert correct == ["Bound to the local rank"]
 
 # %%
-# The picture puts each rank on the device that it asked for.
 
 fig, axes = figures.subplots(3, 1, figsize=(5.2, 4.2), sharex=True)
 for ax, rule in zip(axes, claims[0], strict=True):
@@ -214,80 +212,28 @@ figures.show(
 # ------------------
 # Outside this course, a *launcher* starts the processes, usually PyTorch's ``torchrun``. It tells
 # each who it is through environment variables: ``RANK``, ``WORLD_SIZE``, ``LOCAL_RANK``, and
-# ``LOCAL_WORLD_SIZE``, the number of ranks on this machine. The rest is up to you, in three steps.
+# ``LOCAL_WORLD_SIZE``, the number of ranks on this machine. The rest is up to you. This is the
+# setup of the course's first whole program, ``examples/hello_ddp.py``.
 
-
-def setup(init_method: str = "env://") -> torch.device:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-
-    # 1. Choose: the accelerator, if there is one for each rank on this machine.
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    allowed = os.environ.get("EVERYRANK_DEVICE") != "cpu"  # How you keep this course on the CPU.
-    device = torch.device("cpu")
-    if allowed and accelerator is not None and torch.accelerator.device_count() >= local_size:
-        device = torch.device(accelerator.type, local_rank)
-        # 2. Bind. Ranks on the CPU share it, and have nothing to bind.
-        torch.accelerator.set_device_index(local_rank)
-
-    # 3. Connect. This waits for the other ranks.
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device),
-        init_method=init_method,
-        rank=rank,
-        world_size=world_size,
-        device_id=None if device.type == "cpu" else device,  # A CPU device is refused here.
-    )
-    return device
-
+examples.show("hello_ddp.py", "setup")
 
 # %%
-# Binding comes before anything else touches the accelerator. A process's first use of a GPU opens a
-# *context* there, the driver's state for that process, which takes up memory until the process
-# ends. Whatever runs before the binding opens one on device 0, from every rank. The symptom is a
-# GPU 0 that lists every process and runs out of memory first.
+# 1. **Choose** the accelerator, if there is one for each rank on this machine. Otherwise the ranks
+#    share the CPU, and have nothing to bind.
+# 2. **Bind** before anything else touches the accelerator. A process's first use of a GPU opens a
+#    *context* there, the driver's state for that process, which takes up memory until the process
+#    ends. Whatever runs before the binding opens one on device 0, from every rank. The symptom is a
+#    GPU 0 that lists every process and runs out of memory first.
+# 3. **Connect.** ``init_process_group`` waits for the other ranks. They meet at the host and port
+#    in ``MASTER_ADDR`` and ``MASTER_PORT``, which ``torchrun`` sets too, or at a file that all can
+#    reach, if you name one as ``init_method``. With ``device_id``, which refuses the CPU, NCCL
+#    connects at once and not in the first collective.
 #
-# ``device_id`` tells the group which device is this rank's, so that NCCL connects at once, and not
-# in the first collective. ``dist.destroy_process_group()`` leaves the group when the work is done.
-#
-# ``init_method`` says where the ranks meet to exchange their addresses. ``"env://"`` means at the
-# host and port in ``MASTER_ADDR`` and ``MASTER_PORT``, which ``torchrun`` sets too. A file that all
-# ranks can reach will also do. To try ``setup``, we have the ranks leave the group that ``launch``
-# made, and meet again at a file.
-
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-
-def launch_without_group(program: Callable[[str], Any]) -> list[Any]:
-    def leave_then_run(init_method: str) -> Any:
-        dist.barrier()  # A collective that only waits for all ranks, so that none leaves early.
-        dist.destroy_process_group()
-        return program(init_method)
-
-    with tempfile.TemporaryDirectory() as folder:
-        return launch(leave_then_run, Path(folder, "meeting").as_uri(), world_size=3)
-
-
-def add_up_by_hand(init_method: str) -> int:
-    assert not dist.is_initialized()
-    device = setup(init_method)
-    number = torch.tensor(dist.get_rank() + 1, device=device)
-    dist.all_reduce(number)
-    dist.destroy_process_group()
-    return int(number)
-
-
-assert launch_without_group(add_up_by_hand) == sums
-print("With our own setup, the same sums:", sums)
-
-# %%
 # Porting a CUDA-only script
 # --------------------------
 # This script scores a data set with a linear model. Each rank takes a share of the rows, and an
-# all-reduce adds up their totals. Each numbered line ties it to CUDA.
+# all-reduce adds up their totals. Then the ranks leave the group. Each numbered line ties the
+# script to CUDA.
 #
 # .. code-block:: python
 #
@@ -302,33 +248,9 @@ print("With our own setup, the same sums:", sums)
 #    torch.cuda.synchronize()                               # 6
 #    dist.destroy_process_group()
 #
-# Here is its port, with the same numbers. The data are small integers, which bfloat16 holds
-# exactly, so the result must equal that of one plain process in float32.
+# Here is its port, with the same numbers.
 
-torch.manual_seed(0)
-data = torch.randint(0, 4, (100, 8)).float()  # (rows, features)
-weights = torch.randint(-2, 3, (8, 1)).float()
-
-
-def score(init_method: str) -> float:
-    device = setup(init_method)  # 1 and 2
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    share = data[rank::world_size].to(device)  # 3
-    with torch.autocast(device.type, dtype=torch.bfloat16):  # 4
-        scores = share @ weights.to(device)  # 5
-    assert scores.dtype == torch.bfloat16
-    total = scores.float().sum()
-    dist.all_reduce(total)
-    if device.type != "cpu":
-        torch.accelerator.synchronize()  # 6
-    dist.destroy_process_group()
-    return total.item()
-
-
-expected = (data @ weights).sum().item()
-totals = launch_without_group(score)
-assert totals == [expected] * 3
-print(f"one process: {expected}, three ranks: {totals}")
+examples.show("score.py", "score")
 
 # %%
 # Line 6 waits for the work that is queued on the accelerator. It needs its ``if``, because the CPU
@@ -337,12 +259,25 @@ print(f"one process: {expected}, three ranks: {totals}")
 # ``empty_cache``. For one that doesn't, ``torch.get_device_module(device)`` returns the vendor's
 # own module.
 #
+# ``examples.run`` runs a command as your terminal would: here, three ranks on this one machine.
+# The script's data are small integers, which bfloat16 holds exactly, so every rank's total must
+# equal that of one plain process in float32.
+
+output = examples.run("torchrun --standalone --nproc-per-node 3 examples/score.py")
+totals = [line for line in output.splitlines() if "total" in line]
+assert len(totals) == 3
+for line in totals:
+    together, alone = (part.split()[-1] for part in line.split(","))
+    assert together == alone
+    print(line)
+
+# %%
 # The helper
 # ----------
 # You need not write ``setup`` again. The course's helper, ``everyrank/accelerator.py``, is one file
 # that takes the same three steps. It also reads the variables of Slurm's ``srun`` and of
-# ``mpirun``, keeps a group off Apple's GPU, and says why whenever it passes an accelerator over.
-# It imports only PyTorch and the standard library, so copy it beside your own script:
+# ``mpirun``, and says why whenever it passes an accelerator over (:doc:`/launch` has the whole
+# rule). It imports only PyTorch and the standard library, so copy it beside your own script:
 #
 # .. code-block:: python
 #
@@ -363,8 +298,8 @@ print(f"one process: {expected}, three ranks: {totals}")
 # - The local rank picks the device, and the device picks the backend.
 # - Choose, bind, connect, in that order.
 #
-# Next, :lesson:`collectives` shows what else a group can do, and :lesson:`ddp_basics` starts a job
-# with ``torchrun`` and trains a model.
+# Next, :lesson:`collectives` shows what else a group can do, and :lesson:`ddp_basics` trains a
+# model.
 #
 # Exercise
 # --------
@@ -386,8 +321,13 @@ def find_local_rank(machine: int) -> int:
 
 def test_find_local_rank() -> None:
     rank = dist.get_rank()
-    for machines in ([0, 0, 1, 1], [0, 1, 0, 1], [0, 1, 1, 1]):
-        found, wanted = find_local_rank(machines[rank]), machines[:rank].count(machines[rank])
+    cases = [
+        ([0, 0, 1, 1], [0, 1, 0, 1]),  # Each rank's machine, and each rank's local rank.
+        ([0, 1, 0, 1], [0, 0, 1, 1]),
+        ([1, 0, 1, 1], [0, 0, 1, 2]),
+    ]
+    for machines, local_ranks in cases:
+        found, wanted = find_local_rank(machines[rank]), local_ranks[rank]
         assert found == wanted, f"with machines {machines}, the local rank is {wanted}, not {found}"
 
 
