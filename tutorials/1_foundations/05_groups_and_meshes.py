@@ -6,14 +6,13 @@ A large job seldom wants every rank in every collective. It splits a tensor amon
 one machine, and keeps a copy of it on each machine. How do you say who talks to whom, and keep
 track of who holds what?
 
-You will make subgroups by hand, let a ``DeviceMesh`` make them for you, and describe a split tensor
-with a ``DTensor``. By the end you can name the collective that any change of layout will cost. Read
-:lesson:`collectives` and :lesson:`ring_all_reduce` first.
+A ``DeviceMesh`` says the first, and a ``DTensor`` the second. With them you can name the collective
+that any change of layout will cost. Read :lesson:`collectives` and :lesson:`ring_all_reduce` first.
 """
 
 # %%
-# Subgroups by hand
-# -----------------
+# A grid of ranks
+# ---------------
 # Picture four ranks as two machines with two devices each, a machine to a row:
 #
 # .. code-block:: text
@@ -22,104 +21,75 @@ with a ``DTensor``. By the end you can name the collective that any change of la
 #    machine 0      rank 0         rank 1
 #    machine 1      rank 2         rank 3
 #
-# ``dist.new_group`` makes a *subgroup*, a process group of only some ranks. A collective that is
-# given one as its ``group`` involves those ranks alone. We make one for each row and each column.
-# The ranks contribute 1, 10, 100 and 1000. Predict the two sums that rank 2 gets.
-
-from typing import Any
+# A ``DeviceMesh`` is that grid as an object, with a name for each dimension. For each row and each
+# column it makes a *subgroup*, a process group of only some ranks. A collective that is given one
+# as its ``group`` involves those ranks alone. The ranks contribute 1, 10, 100 and 1000. Predict the
+# two sums that rank 2 gets.
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing import assert_close
 
 from everyrank import current_device, figures, launch, record, span
-
-rows, columns = [[0, 1], [2, 3]], [[0, 2], [1, 3]]
-
-
-def my_group(teams: list[list[int]]) -> Any:
-    groups = [dist.new_group(team) for team in teams]  # All of them, on every rank.
-    return next(g for g, team in zip(groups, teams, strict=True) if dist.get_rank() in team)
-
-
-def sum_over(group: Any) -> int:
-    x = torch.tensor([10 ** dist.get_rank()], device=current_device())
-    dist.all_reduce(x, group=group)
-    return int(x.item())
-
-
-def sums_by_hand() -> tuple[int, int]:
-    return sum_over(my_group(rows)), sum_over(my_group(columns))
-
-
-grid = 10 ** torch.arange(4).view(2, 2)
-by_hand = launch(sums_by_hand, world_size=4)
-for rank, (in_row, in_column) in enumerate(by_hand):
-    assert (in_row, in_column) == (grid[rank // 2].sum(), grid[:, rank % 2].sum())
-    print(f"rank {rank}: {in_row:04} in its row, {in_column:04} in its column")
-
-# %%
-# One line of code ran two separate all-reduces, one in each row, and neither waited for the other.
-#
-# Why does a rank create groups that it isn't in? The members of a group find each other by its
-# name, and that name comes from a count of the calls of ``new_group``. So every rank must make
-# every call, in the same order. If each creates only its own group, the job can hang.
-#
-# The opposite slip is quieter: to create them all, but keep the wrong one.
-
-import warnings
-
-
-def keep_the_last_group() -> tuple[int, list[str]]:
-    for team in rows:
-        group = dist.new_group(team)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return sum_over(group), [str(warning.message) for warning in caught]
-
-
-outcomes = launch(keep_the_last_group, world_size=4)
-assert [total for total, _ in outcomes] == [1, 10, 1100, 1100]
-print("sums:", [total for total, _ in outcomes])
-print("rank 0's warning:", *outcomes[0][1])
-
-# %%
-# On a rank outside its group, a collective warns and does nothing. Ranks 0 and 1 carry on with
-# their own values, as if they were sums.
-#
-# A mesh makes the groups
-# -----------------------
-# A ``DeviceMesh`` is that grid of ranks as an object. You give it a shape and a name for each
-# dimension, and it creates the groups along all of them. Every rank must make this call too.
-# ``get_group`` returns this rank's group along a dimension. ``get_local_rank`` returns its
-# coordinate along one, which in spite of the name need not be its local rank on the machine.
-
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 
 def make_grid() -> DeviceMesh:
     return init_device_mesh(current_device().type, (2, 2), mesh_dim_names=("machine", "local"))
 
 
-def sums_on_mesh() -> tuple[tuple[int, int], str]:
+def sum_over(group: dist.ProcessGroup) -> int:
+    x = torch.tensor([10 ** dist.get_rank()], device=current_device())
+    dist.all_reduce(x, group=group)
+    return int(x.item())
+
+
+def sums_along(name: str) -> tuple[list[int], int, int]:
     mesh = make_grid()
-    sums = sum_over(mesh.get_group("local")), sum_over(mesh.get_group("machine"))
-    place = mesh.get_local_rank("machine"), mesh.get_local_rank("local")
-    row, column = mesh["local"].mesh.tolist(), mesh["machine"].mesh.tolist()
-    return sums, f'at {place}, mesh["local"] is {row}, mesh["machine"] is {column}'
+    return mesh[name].mesh.tolist(), mesh.get_local_rank(name), sum_over(mesh.get_group(name))
 
 
-for rank, (sums, description) in enumerate(launch(sums_on_mesh, world_size=4)):
-    assert sums == by_hand[rank]
-    print(f"rank {rank}: {description}")
+for name, expected in [("local", [11, 11, 1100, 1100]), ("machine", [101, 1010, 101, 1010])]:
+    for rank, (members, place, total) in enumerate(launch(sums_along, name, world_size=4)):
+        assert total == expected[rank] and members[place] == rank
+        print(f"along {name}, rank {rank} is number {place} of {members}, with the sum {total:04}")
 
 # %%
-# Indexing by a name gives a smaller mesh: the line through this rank along that dimension. Read
-# the name as you read ``dim`` in ``torch.sum``. It is the coordinate that *varies*, so the group
-# ``"machine"`` is not the ranks of my machine. It has one rank from each.
+# One line of code ran two separate all-reduces, and neither waited for the other. ``mesh[name]`` is
+# a smaller mesh, the line through this rank along that dimension. ``get_local_rank`` is the rank's
+# place on that line, which need not be its local rank on the machine.
+#
+# Read a dimension's name as you read ``dim`` in ``torch.sum``. It is the coordinate that *varies*,
+# so the group ``"machine"`` is not the ranks of my machine. It has one rank from each.
 #
 # Ranks fill a mesh row by row, and ``torchrun`` gives each machine consecutive ranks. So the last
 # dimension stays inside a machine, where links are fastest. Put the heaviest traffic there.
+#
+# Subgroups by hand
+# -----------------
+# Without a mesh, ``dist.new_group`` makes a subgroup. Its members find each other by its name,
+# which comes from a count of the calls. So every rank must create every group, in the same order,
+# even those that it isn't in. Otherwise the job can hang, and the same goes for making a mesh. The
+# opposite slip is quieter: to create them all, but use the wrong one.
+
+import warnings
+
+
+def sums_by_hand() -> tuple[int, int, list[str]]:
+    groups = [dist.new_group(row) for row in ([0, 1], [2, 3])]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        in_my_row, in_last_row = sum_over(groups[dist.get_rank() // 2]), sum_over(groups[-1])
+    return in_my_row, in_last_row, [str(warning.message) for warning in caught]
+
+
+right, wrong, messages = zip(*launch(sums_by_hand, world_size=4), strict=True)
+assert right == (11, 11, 1100, 1100) and wrong == (1, 10, 1100, 1100)
+print(f"each in its own row: {right}, all in the last row: {wrong}")
+print("rank 0's warning:", *messages[0])
+
+# %%
+# On a rank outside its group, a collective warns and does nothing. Ranks 0 and 1 carry on with
+# their own values, as if they were sums.
 #
 # A tensor that knows its layout
 # ------------------------------
@@ -140,7 +110,14 @@ for rank, (sums, description) in enumerate(launch(sums_on_mesh, world_size=4)):
 # ``distribute_tensor`` deals out rank 0's tensor, ``from_local`` labels pieces that the ranks
 # already have, and ``full_tensor`` puts the whole together on every rank.
 
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 
 matrix = torch.arange(1.0, 17.0).view(4, 4)
 placements = {
@@ -181,7 +158,7 @@ def local_tensors() -> dict[str, torch.Tensor]:
 held = launch(local_tensors, world_size=2)
 
 # %%
-# Here is what each rank holds, with each shard drawn where it belongs in the whole.
+# Each shard is drawn where it belongs in the whole.
 
 fig, axes = figures.subplots(2, 4, figsize=(6.4, 3.6))
 for rank, mine in enumerate(held):
@@ -245,9 +222,9 @@ for (old, new), cost in zip(changes, costs, strict=True):
 # %%
 # A rank that has everything can keep its slice and drop the rest. Shards are joined by an
 # all-gather. A pending sum is settled by an all-reduce, or by a reduce-scatter if each rank wants
-# only a slice. The bytes shown are the whole matrix's. As :lesson:`ring_all_reduce` counted, each
-# of :math:`n` ranks sends :math:`(n-1)/n` of them in an all-gather or a reduce-scatter, and twice
-# that in an all-reduce.
+# only a slice. The bytes shown, :math:`S`, are the whole matrix's. As :lesson:`ring_all_reduce`
+# counted, each of :math:`N` ranks sends :math:`S(N-1)/N` in an all-gather or a reduce-scatter, here
+# 32 bytes, and twice that in an all-reduce.
 #
 # Going from rows to columns is by nature an all-to-all: each rank has one block for each other
 # rank. DTensor uses that on accelerators. On the CPU it gathers everything and keeps a slice,
@@ -256,55 +233,43 @@ for (old, new), cost in zip(changes, costs, strict=True):
 # Operators follow the layout
 # ---------------------------
 # You compute with DTensors as with tensors. Each operator runs on the local tensors and works out
-# the placement of its result. This is where ``Partial`` comes from. Split the columns of ``a`` and
-# the rows of ``b``, and each rank can multiply its own two shards:
-#
-# .. math::
-#
-#    AB = A_0 B_0 + A_1 B_1
-#
-# Each product is one term of the answer. Predict which of the three steps below communicates.
+# the placement of its result. This is where ``Partial`` comes from. Split the columns of ``left``
+# and the rows of ``right``, and each rank can multiply its own two shards. The two products add up
+# to ``left @ right``. Predict which of the three steps below communicates.
 
 torch.manual_seed(0)
-a, b = torch.randn(4, 6), torch.randn(6, 4)
+left, right = torch.randn(4, 6), torch.randn(6, 4)
 
 
-def compute() -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
+def compute() -> tuple[list[Placement], torch.Tensor]:
     mesh = make_line()
-    left = distribute_tensor(a.to(current_device()), mesh, [Shard(1)])
-    right = distribute_tensor(b.to(current_device()), mesh, [Shard(0)])
-    with span("a @ b"):
-        product: Any = left @ right
+    columns = distribute_tensor(left.to(current_device()), mesh, [Shard(1)])
+    rows = distribute_tensor(right.to(current_device()), mesh, [Shard(0)])
+    with span("product"):
+        product = columns @ rows
     with span("times 2"):
         doubled = product * 2
     with span("relu"):
         result = doubled.relu()
-    steps = {"a @ b": product, "times 2": doubled, "relu": result}
-    layouts = {name: x.placements[0] for name, x in steps.items()}
-    return layouts, result.full_tensor(), doubled.to_local().relu()
+    assert_close(result.full_tensor().cpu(), (left @ right * 2).relu())
+    return [x.placements[0] for x in (product, doubled, result)], doubled.to_local()
 
 
 with record() as timeline:
-    on_rank_0, on_rank_1 = launch(compute, world_size=2)
+    (layouts, term_0), (_, term_1) = launch(compute, world_size=2)
 
-layouts, answer, shortcut_0 = on_rank_0
-shortcut_1 = on_rank_1[2]
-assert_close(answer, (a @ b * 2).relu())
-for step, placement in layouts.items():
+for step, placement in zip(["product", "times 2", "relu"], layouts, strict=True):
     names = [call.name for call in timeline.collectives(rank=0, during=step)]
     assert len(names) == (step == "relu")
     assert placement.is_partial() == (step != "relu")
     print(f"{step:>7}: gives {placement!r}, with", *names or ["no collective"])
-
-assert not torch.allclose(shortcut_0 + shortcut_1, answer)
-print("Applying relu to each rank's term, and then adding, gives a different matrix.")
+assert not torch.allclose(term_0.relu() + term_1.relu(), (term_0 + term_1).relu())
 
 # %%
 # Doubling each term doubles the sum, so the sum can stay pending. But the ``relu`` of a sum is not
-# the sum of the ``relu`` of its terms, as the shortcut through ``to_local`` shows, so DTensor had
-# to communicate first. Nothing in ``doubled.relu()`` looks like a collective. Treat any operation
-# on a DTensor as one that every rank of the mesh must run: ``x.full_tensor()`` under
-# ``if rank == 0`` hangs.
+# the sum of the ``relu`` of its terms, so DTensor had to communicate first. Nothing in
+# ``doubled.relu()`` looks like a collective. Treat any operation on a DTensor as one that every
+# rank of the mesh must run: ``x.full_tensor()`` under ``if rank == 0`` hangs.
 #
 # Shards of unequal size
 # ----------------------
@@ -350,16 +315,14 @@ def gather_within_machines() -> tuple[torch.Tensor, torch.Tensor]:
 with record() as timeline:
     before, after = zip(*launch(gather_within_machines, world_size=4), strict=True)
 
-for rank in range(4):
+for rank, machine in enumerate([(0, 1), (0, 1), (2, 3), (2, 3)]):
     strip = matrix.chunk(2)[rank // 2]
     assert_close((before[rank], after[rank]), (strip.chunk(2, dim=1)[rank % 2], strip))
     (call,) = timeline.collectives(rank=rank, during="change")
-    assert (call.name, list(call.group), call.bytes) == (
-        "all_gather",
-        rows[rank // 2],
-        strip.nbytes,
-    )
+    assert (call.name, call.group, call.bytes) == ("all_gather", machine, strip.nbytes)
     print(f"rank {rank}: {call.name} of {call.bytes} bytes among {call.group}")
+
+# %%
 
 fig, ax = figures.subplots(figsize=(5.6, 4.0))
 figures.draw_placement(ax, before, after)
@@ -378,18 +341,7 @@ figures.show(
 # runs the whole model on its own share of the batch, keeps the weights ``Replicate`` and the batch
 # ``Shard(0)``. That makes the gradients ``Partial``, and replicating those costs an all-reduce.
 # Shard the weights too, and the cost becomes an all-gather to use them and a reduce-scatter for
-# their gradients.
-#
-# Takeaways
-# ---------
-# - Every rank creates every group, in the same order. A ``DeviceMesh`` does that for you.
-# - The group along a mesh dimension is the ranks that differ in that coordinate alone.
-# - A DTensor is a local tensor, a mesh, and a placement for each dimension of the mesh.
-# - From ``Shard`` to ``Replicate`` is an all-gather. From ``Partial`` it is an all-reduce to
-#   ``Replicate``, and a reduce-scatter to ``Shard``. From ``Replicate`` to ``Shard`` is free.
-# - An operator on a DTensor may communicate, so every rank must run it.
-#
-# Next, :lesson:`ddp_basics` trains a model with data parallelism.
+# their gradients. Next, :lesson:`ddp_basics` trains a model with data parallelism.
 #
 # Exercise
 # --------
@@ -418,8 +370,8 @@ def test_sharded_softmax() -> None:
         return whole.chunk(2)[rank // 2].chunk(2, dim=1)[rank % 2].to(current_device(), copy=True)
 
     for scores, hint in [
-        (matrix.sin(), "which ranks hold the rest of this rank's rows?"),
-        (matrix * 100, "large scores need the maximum of the whole row subtracted"),
+        (matrix.sin(), "are whole rows summed, and nothing else?"),
+        (matrix * 100, "it fails only on large scores"),
     ]:
         got, wanted = sharded_softmax(my_block(scores), mesh), my_block(scores.softmax(dim=1))
         assert got.shape == wanted.shape, f"the shape is {got.shape}, not {wanted.shape}"
