@@ -45,7 +45,7 @@ def make_ddp() -> DistributedDataParallel:
 
 
 def gradient_of(model: nn.Module) -> Tensor:
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return torch.cat([p.grad.flatten() for p in model.parameters()])
 
 
 def one_process(samples: slice | Tensor) -> Tensor:
@@ -144,18 +144,18 @@ print("Every rank's gradient is 2/3 of the right one.")
 #
 # Unequal shares
 # --------------
-# The empty batch is the extreme of a general fault. Say that there are :math:`n` ranks, that rank
-# :math:`r` has :math:`m_r` of the :math:`M` samples, and that their mean gradient is :math:`g_r`.
-# Then
+# The empty batch is the extreme of a general fault. Say that rank :math:`r` of :math:`N` has
+# :math:`b_r` samples, whose mean gradient is :math:`g_r`. Then
 #
 # .. math::
 #
-#    \text{DDP computes} \quad \sum_r \frac{1}{n} g_r
-#    \qquad \text{and one process} \quad \sum_r \frac{m_r}{M} g_r
+#    \text{DDP computes} \quad \frac{\sum_r g_r}{N}
+#    \qquad \text{and one process} \quad \frac{\sum_r b_r g_r}{\sum_r b_r}
 #
-# They agree when the shares are equal. Otherwise, have each rank *sum* its losses and multiply by
-# :math:`n / M`: the :math:`n` undoes DDP's division, and the :math:`M` makes the mean. Finding
-# :math:`M` costs an all-reduce of one number, and the NaN goes away too.
+# They agree when the shares are equal. With shares of 8, 3 and 1, DDP gives the lone sample a
+# weight of 1/3 in place of 1/12. So have each rank *sum* its losses, multiply by :math:`N` to undo
+# DDP's division, and divide by the count of all samples. Counting costs an all-reduce of one
+# number, and the NaN goes away too.
 
 
 def weighted_step(sizes: Sequence[int]) -> Tensor:
@@ -181,13 +181,13 @@ for sizes in ([4, 4, 4], [8, 3, 1], [1, 1, 0]):
 # %%
 # The learning rate
 # -----------------
-# Usually you add ranks and keep the per-rank batch, so that each device stays busy. A global batch
-# :math:`k` times as large then divides the number of steps in an epoch by :math:`k`. And since DDP
-# *averages* the gradients, each step moves the weights no further than before.
+# Usually you add ranks and keep the per-rank batch, so that each device stays busy. Three times the
+# global batch then leaves a third of the steps in an epoch. And since DDP *averages* the gradients,
+# each step moves the weights no further than before.
 #
-# The *linear scaling rule* makes up for that: multiply the learning rate by :math:`k` too. If the
-# gradient changes little over :math:`k` small steps of SGD, they add up to one step on all their
-# samples at :math:`k` times the rate. We try it, with one epoch of the same data in every run.
+# The *linear scaling rule* makes up for that: let the learning rate grow as much as the batch. If
+# the gradient changes little over three small steps of SGD, they add up to one step on all their
+# samples at three times the rate. We try it, with one epoch of the same data in every run.
 
 
 def fit(model: nn.Module, xs: Tensor, ys: Tensor, lr: float) -> Tensor:
@@ -208,36 +208,33 @@ def fit_with_ddp(xs: Tensor, ys: Tensor, lr: float) -> Tensor:
     return fit(make_ddp(), xs[:, share].to(current_device()), ys[:, share].to(current_device()), lr)
 
 
-BATCH, RATE = 4, 0.005
-curves = {}
-for k, factor in [(1, 1), (3, 1), (3, 3), (60, 60)]:
-    xs, ys = inputs.view(-1, k * BATCH, 8), targets.view(-1, k * BATCH, 1)
-    history = fit(make_model(), xs, ys, factor * RATE)
-    if k > 1:
-        on_ranks = launch(fit_with_ddp, xs, ys, factor * RATE, world_size=3)[0]
+def curve(batch: int, lr: float) -> tuple[Tensor, Tensor]:
+    """The samples seen, and the loss on all data, after each step."""
+    xs, ys = inputs.view(-1, batch, 8), targets.view(-1, batch, 1)
+    history = fit(make_model(), xs, ys, lr)
+    if batch % 3 == 0:  # Where three ranks can share the batch, they must take the same steps.
+        on_ranks = launch(fit_with_ddp, xs, ys, lr, world_size=3)[0]
         assert_close(on_ranks, history, rtol=1e-3, atol=1e-4)
-        history = on_ranks
-    curves[k, factor] = (inputs @ history.T - targets).square().mean(dim=0)
+    return batch * torch.arange(len(history)), (inputs @ history.T - targets).square().mean(dim=0)
 
-baseline, unscaled, scaled, too_far = (curve[-1] for curve in curves.values())
-assert unscaled > 2 * baseline
-assert_close(scaled, baseline, rtol=0.1, atol=0)
-assert too_far > curves[60, 60][0]
+
+runs = [(4, 0.005), (12, 0.005), (12, 0.015), (240, 0.3)]
+curves = {f"global batch {batch}, rate {lr}": curve(batch, lr) for batch, lr in runs}
+
+baseline, unscaled, scaled, too_far = (losses for _, losses in curves.values())
+assert unscaled[-1] > 2 * baseline[-1]
+assert_close(scaled[-1], baseline[-1], rtol=0.1, atol=0)
+assert too_far[-1] > too_far[0]
 
 # %%
-# The first run is one process, and the others are on three ranks.
 
-fig, ax = figures.subplots()
-looks = [("0.75", "-", 5), ("black", "--", 1.5), ("black", "-", 1.5), ("black", ":", 1.5)]
-for ((k, factor), curve), (color, style, width) in zip(curves.items(), looks, strict=True):
-    seen = torch.arange(len(curve)) * k * BATCH
-    label = f"global batch {k * BATCH}, rate {factor * RATE:g}"
-    ax.plot(seen, curve, style, color=color, linewidth=width, label=label)
-ax.set(xlabel="samples seen", ylabel="loss on all data (mean squared error)", yscale="log")
-ax.set_title("Scaling the rate with the batch works, up to a point")
-ax.legend(loc="center right", bbox_to_anchor=(1, 0.53), fontsize=9)
-figures.show(
-    fig,
+figures.show_curves(
+    curves,
+    reference="global batch 4, rate 0.005",
+    xlabel="samples seen",
+    ylabel="loss on all data (mean squared error)",
+    yscale="log",
+    title="Scaling the rate with the batch works, up to a point",
     alt="Loss against samples seen. With three times the batch, the loss falls more slowly at the "
     "old rate, and follows the original curve at three times the rate. With sixty times both, "
     "it rises.",
@@ -246,14 +243,15 @@ figures.show(
 # %%
 # At three times the batch, the rule reproduces the small batch's curve in a third of the steps. At
 # sixty times, it fails outright. A larger batch takes noise out of the gradient, but does nothing
-# about the *curvature* of the loss, its largest second derivative in any direction. Above a rate of
-# 2 divided by the curvature, each step overshoots by more than it corrects. For a linear regression
-# we can compute that limit.
+# about the *curvature* of the loss, its largest second derivative in any direction. In that
+# direction the gradient is the curvature times the distance to the minimum, so a step at the rate
+# :math:`\eta` multiplies the distance by :math:`1 - \eta \times \text{curvature}`. Above a rate of
+# 2 divided by the curvature, the distance grows. For a linear regression we can compute that.
 
 curvature = torch.linalg.eigvalsh(2 * inputs.T @ inputs / len(inputs)).max()
 limit = 2 / curvature
-assert 3 * RATE < limit < 60 * RATE
-print(f"No batch is large enough for a rate above {limit:.2f}. The last run had {60 * RATE:.2f}.")
+assert 0.015 < limit < 0.3
+print(f"The curvature is {curvature:.1f}. No batch is large enough for a rate above {limit:.2f}.")
 
 # %%
 # A network's curvature changes as it trains, so you find its limit by trying. Large-batch recipes
@@ -305,7 +303,7 @@ for inside, all_reduces in [([], 4), (["backward"], 4), (["forward", "backward"]
 # ---------------
 # A language model's loss is a mean over tokens, and sequences differ in length. So the shares are
 # unequal even when the batch sizes are equal, between micro-batches as well as between ranks.
-# :math:`M` is now the number of tokens in the whole step, which you don't know until the last
+# The count is now of the tokens in the whole step, which you don't know until the last
 # micro-batch is loaded. But a gradient is linear in the loss, so the division can wait: accumulate
 # sums, and scale the gradient at the end. Here, a sample stands for a token.
 
@@ -325,8 +323,8 @@ def token_step() -> Tensor:
 
     dist.all_reduce(tokens)
     for parameter in ddp.parameters():
-        assert parameter.grad is not None
-        parameter.grad *= dist.get_world_size() / tokens
+        if parameter.grad is not None:  # A frozen or unused parameter has none.
+            parameter.grad *= dist.get_world_size() / tokens
     return gradient_of(ddp)
 
 
@@ -343,17 +341,8 @@ print("Six micro-batches of unequal length on two ranks: one process's gradient.
 # (:lesson:`silent_bugs`). And on an accelerator a very small per-rank batch is correct but slow,
 # because the all-reduce carries the same bytes however few samples there were.
 #
-# Takeaways
-# ---------
-# - ``batch_size`` is per rank. The global batch is what to report, and to hold fixed in a
-#   comparison.
-# - DDP has no smallest batch. A rank with no samples must still run forward and backward.
-# - DDP weights ranks equally. To weight samples or tokens equally, sum the loss, and scale by the
-#   world size over the global count.
-# - With SGD, scale the rate with the global batch, and expect a limit.
-# - ``no_sync()`` must hold the forward pass too.
-#
-# Next, :lesson:`data_and_evaluation` decides which samples each rank gets.
+# So the global batch is the number to report, and to hold fixed in a comparison. Next,
+# :lesson:`data_and_evaluation` decides which samples each rank gets.
 #
 # Exercise
 # --------
@@ -363,7 +352,9 @@ print("Six micro-batches of unequal length on two ranks: one process's gradient.
 #
 # .. math::
 #
-#    \frac{1}{n} \sum_r \frac{\| g_r - g \|^2}{\| g \|^2}
+#    \frac{1}{N} \sum_r \frac{\| g_r - g \|^2}{\| g \|^2}
+#
+# For two ranks with gradients of 1 and 3, the mean is 2 and the scatter is 1/4.
 
 
 def gradient_noise(ddp: DistributedDataParallel, x: Tensor, y: Tensor) -> float:
@@ -372,16 +363,16 @@ def gradient_noise(ddp: DistributedDataParallel, x: Tensor, y: Tensor) -> float:
 
 
 # %%
-# The check computes each of three ranks' gradients in one process.
+# The check tries three ranks with four samples each, and then with forty.
 
 
 def test_gradient_noise() -> None:
-    each = torch.stack([one_process(share) for share in torch.arange(12).split(4)])
-    mean = each.mean(dim=0)
-    expected = ((each - mean).square().sum(dim=1).mean() / mean.square().sum()).item()
-    got = gradient_noise(make_ddp(), *my_samples([4, 4, 4]))
-    assert got > 1e-6, "the noise is 0: were the gradients already averaged when you read them?"
-    assert abs(got / expected - 1) < 1e-3, f"the noise is {got:.3f}, not {expected:.3f}"
+    for size in (4, 40):
+        each = torch.stack([one_process(share) for share in torch.arange(3 * size).split(size)])
+        expected = each.var(dim=0, correction=0).sum() / each.mean(dim=0).norm() ** 2
+        got = gradient_noise(make_ddp(), *my_samples([size] * 3))
+        assert got > 1e-6, "the noise is 0: were the gradients already averaged when you read them?"
+        assert abs(got / expected - 1) < 1e-3, f"the noise is {got:.3f}, not {expected:.3f}"
 
 
 check(test_gradient_noise, world_size=3)
