@@ -5,8 +5,8 @@ Data and evaluation
 DDP averages gradients, and leaves the data to you. How do you make sure that each sample is used
 once in an epoch, and that your test score doesn't depend on the number of devices?
 
-You will split a data set and a stream among ranks, seed them, train when one rank runs out early,
-and compute a metric that is exact on any number of ranks. Read :lesson:`ddp_basics` and
+You will split a data set among ranks, compute a metric that is exact on any number of them, and
+then split a stream, on which one rank may run out early. Read :lesson:`ddp_basics` and
 :lesson:`batch_size` first.
 """
 
@@ -15,10 +15,10 @@ and compute a metric that is exact on any number of ranks. Read :lesson:`ddp_bas
 # ---------------------
 # A *sampler* tells a ``DataLoader`` which indices to load. ``DistributedSampler`` gives each rank
 # its own, with no communication: every rank shuffles the whole list in the same way, and rank
-# :math:`r` of :math:`n` takes every :math:`n`-th entry, starting at position :math:`r`.
+# :math:`r` of :math:`N` takes every :math:`N`-th entry, starting at position :math:`r`.
 #
 # Every ``backward()`` needs all ranks, so the shares must be equally long. If the number of samples
-# doesn't divide by :math:`n`, the sampler *pads* the list with its first entries, or with
+# doesn't divide by :math:`N`, the sampler *pads* the list with its first entries, or with
 # ``drop_last=True`` cuts it short. Here is all of that as a plain function, checked against the
 # real thing. Each sample of the data set is its own index.
 
@@ -30,7 +30,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 from everyrank import check, current_device, figures, launch
 
@@ -48,7 +48,7 @@ def deal(world_size: int, epoch: int, drop_last: bool) -> list[list[int]]:
 
 def load_epochs(drop_last: bool, set_epoch: bool) -> list[list[int]]:
     dataset = TensorDataset(torch.arange(SAMPLES))
-    sampler: DistributedSampler[Any] = DistributedSampler(dataset, drop_last=drop_last)
+    sampler = DistributedSampler(dataset, drop_last=drop_last)
     loader = DataLoader(dataset, batch_size=2, sampler=sampler)  # The sampler does the shuffling.
     epochs = []
     for epoch in range(EPOCHS):
@@ -73,21 +73,22 @@ for drop_last in (False, True):
 # the epoch only if you call ``set_epoch``. With ``drop_last=True``, predict what happens to the
 # dropped sample if you forget.
 
+runs = {called: launch(load_epochs, True, called, world_size=3) for called in (False, True)}
+for set_epoch, results in runs.items():
+    for epoch, shares in enumerate(zip(*results, strict=True)):
+        assert list(shares) == deal(3, epoch if set_epoch else 0, True)
+    assert len(torch.tensor(results).unique()) == (SAMPLES if set_epoch else SAMPLES - 1)
+
+# %%
+
 fig, axes = figures.subplots(1, 2, figsize=(6.4, 2.9), sharey=True)
-for ax, set_epoch in zip(axes, (False, True), strict=True):
-    results = launch(load_epochs, True, set_epoch, world_size=3)
+titles = "Without set_epoch, one is lost;", "with it, every sample has its turn"
+for ax, title, results in zip(axes, titles, runs.values(), strict=True):
     for rank, epochs in enumerate(results):
         for epoch, share in enumerate(epochs):
-            assert share == deal(3, epoch if set_epoch else 0, True)[rank]
-            ax.bar(share, 0.9, 0.9, bottom=epoch - 0.45, color=figures.rank_color(rank))
-            for index in share:
-                ax.text(index, epoch, str(rank), ha="center", va="center", color="white")
-    used = {index for epochs in results for share in epochs for index in share}
-    assert len(used) == (SAMPLES if set_epoch else SAMPLES - 1)
-    ax.set(xlabel="sample", xticks=range(SAMPLES), xlim=(-0.6, SAMPLES - 0.4))
-    ax.set_title(
-        "with it, every sample has its turn" if set_epoch else "Without set_epoch, one is lost;"
-    )
+            bars = ax.bar(share, 0.9, 0.9, bottom=epoch - 0.45, color=figures.rank_color(rank))
+            ax.bar_label(bars, [rank] * len(share), label_type="center", color="white")
+    ax.set(title=title, xlabel="sample", xticks=range(SAMPLES), xlim=(-0.6, SAMPLES - 0.4))
 axes[0].set(ylabel="epoch", ylim=(EPOCHS - 0.4, -0.6))
 figures.show(
     fig,
@@ -100,11 +101,10 @@ figures.show(
 # other samples in each epoch, and do training little harm. Without it, every epoch is a copy of the
 # first.
 #
-# The sampler's seed
-# ------------------
 # The shares fit together only because all ranks shuffle alike. Give the sampler a seed that
 # includes the rank, and each rank draws its share independently. A sample is then missed by one
-# rank with probability :math:`1 - 1/n`, and by all with probability :math:`(1 - 1/n)^n`.
+# rank with probability :math:`1 - 1/N`, and by all with probability :math:`(1 - 1/N)^N`. On three
+# ranks that is 8/27, or 30%.
 
 
 def sampled(seed_by_rank: bool) -> list[int]:
@@ -117,6 +117,106 @@ for seed_by_rank, predicted in [(False, 0), (True, (1 - 1 / 3) ** 3)]:
     assert abs(missed - predicted) <= 0.05 * predicted
     name = "a seed per rank" if seed_by_rank else "one seed"
     print(f"{name}: an epoch misses {missed:.0%} of the data, predicted {predicted:.0%}")
+
+# %%
+# Exact evaluation
+# ----------------
+# Evaluation has no backward pass, so shares needn't be equal, and the padding that training could
+# ignore is now an error in the score. There is a second trap: most metrics can't be averaged over
+# ranks.
+#
+# Take *macro F1*. A class's F1 is twice its correct predictions, divided by how often it is the
+# label plus how often it is the prediction: 6 correct of 8 labels and 7 predictions give 12/15.
+# Macro F1 is the mean over the classes. It is computed from the *confusion matrix*, which counts
+# each pair of label and prediction. Scores don't add up across ranks, but counts do.
+
+torch.manual_seed(1)
+inputs = torch.randn(81, 6)
+labels = (inputs[:, :3] + 0.7 * torch.randn(81, 3)).argmax(dim=1)
+test_set = TensorDataset(inputs[56:], labels[56:])  # 25 samples
+classifier = nn.Linear(6, 3, bias=False).eval()
+nn.init.eye_(classifier.weight)  # It knows the rule behind the labels, but not their noise.
+
+
+@torch.no_grad()
+def confusion(dataset: Dataset[Any], share: Iterable[int]) -> Tensor:
+    device = classifier.weight.device
+    counts = torch.zeros(9, dtype=torch.int64, device=device)
+    for x, y in DataLoader(dataset, batch_size=4, sampler=share):
+        pairs = 3 * y + classifier(x.to(device)).argmax(dim=1).cpu()
+        counts += torch.bincount(pairs[y >= 0], minlength=9).to(device)  # -1 means no label.
+    return counts.view(3, 3)  # (label, prediction)
+
+
+def macro_f1(counts: Tensor) -> float:
+    return (2 * counts.diag() / (counts.sum(dim=0) + counts.sum(dim=1))).nanmean().item()
+
+
+def evaluate(dataset: TensorDataset, padded: bool) -> tuple[Tensor, float]:
+    classifier.to(current_device())
+    share = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    counts = confusion(dataset, DistributedSampler(dataset, shuffle=False) if padded else share)
+    own_score = macro_f1(counts)
+    dist.all_reduce(counts)  # Once, after the loop, which ranks may run unequally often.
+    return counts, own_score
+
+
+# %%
+# We score the classifier in three ways: add up the counts from a ``DistributedSampler``, which
+# pads; average the ranks' own scores, without padding; and add up the counts, without padding.
+# Predict which gives the same number on one, two and three ranks. All runs are on the CPU: on an
+# accelerator, a batch's shape can change the rounding, and so a prediction that is nearly a tie.
+
+truth = confusion(test_set, range(25))
+print("ranks  padded sampler  mean of scores  sum of counts")
+for ranks in (1, 2, 3):
+    padded, _ = launch(evaluate, test_set, True, world_size=ranks, device="cpu")[0]
+    assert torch.equal(padded, confusion(test_set, [*range(25), *range(-25 % ranks)]))
+
+    unpadded = launch(evaluate, test_set, False, world_size=ranks, device="cpu")
+    counts, scores = zip(*unpadded, strict=True)
+    assert all(torch.equal(matrix, truth) for matrix in counts)
+
+    row = macro_f1(padded), sum(scores) / ranks, macro_f1(counts[0])
+    assert [abs(score - macro_f1(truth)) > 1e-4 for score in row] == [ranks > 1, ranks > 1, False]
+    print(f"{ranks:5}  {row[0]:14.3f}  {row[1]:14.3f}  {row[2]:13.3f}")
+
+# %%
+# Only the last column is a property of the model. A plain ``range`` is all the sampler that it
+# takes, and it holds even for a rank that gets nothing, as with two samples on three ranks.
+
+for matrix, _ in launch(evaluate, TensorDataset(*test_set[:2]), False, world_size=3):
+    assert torch.equal(matrix, confusion(test_set, range(2)))
+
+# %%
+# Accuracy and mean loss work in the same way: reduce a sum and a count, and divide afterwards. A
+# metric that sorts the predictions, such as a median or the area under a ROC curve, has no such
+# sums: gather the predictions themselves (:lesson:`object_collectives`).
+#
+# Unequal shares are safe only if the forward pass has no collective. DDP's can broadcast buffers,
+# such as BatchNorm's statistics, and a rank with fewer batches would miss that and hang the job. So
+# evaluate ``ddp.module``, and broadcast its buffers once beforehand, for all to score one model.
+#
+# **A sharded model needs equal shares.** Under FSDP2 (:lesson:`fsdp`) every forward pass gathers
+# weights, so a rank with fewer batches leaves the others waiting for ever. Pad the data with
+# fillers that count for nothing. Ours have the label -1, which ``confusion`` leaves out.
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+
+def evaluate_sharded() -> Tensor:
+    ranks = dist.get_world_size()
+    fully_shard(classifier, mesh=init_device_mesh(current_device().type, (ranks,)))
+    missing = -len(test_set) % ranks
+    filled = test_set + TensorDataset(torch.zeros(missing, 6), torch.full((missing,), -1))
+    counts = confusion(filled, range(dist.get_rank(), len(filled), ranks))
+    dist.all_reduce(counts)
+    return counts
+
+
+assert all(torch.equal(matrix, truth) for matrix in launch(evaluate_sharded, world_size=3))
+print("Sharded over three ranks: exact again.")
 
 # %%
 # Streams and workers
@@ -172,8 +272,6 @@ for split_by, copies in [("nothing", 2 * readers), ("rank", readers), ("rank and
 # *files* in this way, so that no worker reads what it will throw away, and have at least as many
 # files as there are workers on all ranks together.
 #
-# The other seed
-# --------------
 # A worker's seed is a number drawn from its rank's generator, plus the worker's id. That keeps one
 # rank's workers apart, but knows nothing of other ranks.
 
@@ -184,23 +282,10 @@ for seed_by_rank, distinct in [(False, 12), (True, 24)]:
     print(f"{name}: {distinct} different draws for {len(draws)} samples")
 
 # %%
-# So a script needs two seeds, with opposite rules.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - What is random
-#      - Across ranks
-#      - How
-#    * - The order of samples or files, and the split into training and test data
-#      - The same
-#      - The sampler's ``seed``, or a generator of its own
-#    * - Augmentation and dropout
-#      - Different
-#      - ``torch.manual_seed(seed + rank)``
-#    * - Initial weights
-#      - Either
-#      - DDP broadcasts rank 0's
+# So a script needs two seeds, with opposite rules. The order of samples or files, and the split
+# into training and test data, must be **the same** on all ranks: use the sampler's ``seed``, or a
+# generator of their own. Augmentation and dropout must **differ**: call
+# ``torch.manual_seed(seed + rank)``. Initial weights may do either, since DDP broadcasts rank 0's.
 #
 # When a rank runs out
 # --------------------
@@ -216,9 +301,6 @@ from torch.distributed.algorithms import Join
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-torch.manual_seed(1)
-inputs = torch.randn(81, 6)
-labels = (inputs[:, :3] + 0.7 * torch.randn(81, 3)).argmax(dim=1)
 batches = list(zip(inputs[:56].split(8), labels[:56].split(8), strict=True))
 streams = [batches[:2], batches[2:]]  # one for each rank
 
@@ -265,121 +347,6 @@ print("Either way, the ranks end with equal weights and different momentum.")
 # steps, and drift apart. A learning-rate scheduler falls behind in the same way. So copy that state
 # from a rank that finished last, or have all ranks stop together, which is this lesson's exercise.
 #
-# Exact evaluation
-# ----------------
-# Evaluation has no backward pass, so shares needn't be equal, and the padding that training could
-# ignore is now an error in the score. There is a second trap: most metrics can't be averaged over
-# ranks.
-#
-# Take *macro F1*. A class's F1 is twice its correct predictions, divided by how often it is the
-# label plus how often it is the prediction, and macro F1 is the mean over the classes. It is
-# computed from the *confusion matrix*, which counts each pair of label and prediction. Scores don't
-# add up across ranks, but counts do.
-
-test_set = TensorDataset(inputs[56:], labels[56:])  # 25 samples
-
-
-@torch.no_grad()
-def confusion(model: nn.Module, loader: Iterable[Any], device: torch.device) -> Tensor:
-    model.to(device).eval()
-    counts = torch.zeros(9, dtype=torch.int64, device=device)
-    for x, y in loader:
-        counts += torch.bincount(3 * y.to(device) + model(x.to(device)).argmax(dim=1), minlength=9)
-    return counts.view(3, 3)  # (label, prediction)
-
-
-def macro_f1(counts: Tensor) -> float:
-    return (2 * counts.diag() / (counts.sum(dim=0) + counts.sum(dim=1))).nanmean().item()
-
-
-def evaluate(dataset: TensorDataset, padded: bool) -> tuple[Tensor, float]:
-    share: Iterable[int] = range(dist.get_rank(), len(dataset), dist.get_world_size())
-    if padded:
-        share = DistributedSampler(dataset, shuffle=False)
-    counts = confusion(model, DataLoader(dataset, batch_size=4, sampler=share), current_device())
-    own_score = macro_f1(counts)
-    dist.all_reduce(counts)  # Once, after the loop, which ranks may run unequally often.
-    return counts, own_score
-
-
-def in_one_process(indices: Iterable[int]) -> Tensor:
-    return confusion(model, [test_set[list(indices)]], torch.device("cpu"))
-
-
-# %%
-# We score the model trained above in three ways: add up the counts from a ``DistributedSampler``,
-# which pads; average the ranks' own scores, without padding; and add up the counts, without
-# padding. Predict which gives the same number on one, two and three ranks. All runs are on the CPU,
-# so that only the number of ranks changes.
-
-truth = in_one_process(range(25))
-print("ranks  padded sampler  mean of scores  sum of counts")
-for ranks in (1, 2, 3):
-    padded, _ = launch(evaluate, test_set, True, world_size=ranks, device="cpu")[0]
-    assert torch.equal(padded, in_one_process([*range(25), *range(-25 % ranks)]))
-
-    unpadded = launch(evaluate, test_set, False, world_size=ranks, device="cpu")
-    counts, scores = zip(*unpadded, strict=True)
-    assert all(torch.equal(matrix, truth) for matrix in counts)
-
-    row = macro_f1(padded), sum(scores) / ranks, macro_f1(counts[0])
-    assert [abs(score - macro_f1(truth)) > 1e-4 for score in row] == [ranks > 1, ranks > 1, False]
-    print(f"{ranks:5}  {row[0]:14.3f}  {row[1]:14.3f}  {row[2]:13.3f}")
-
-# %%
-# Only the last column is a property of the model. A plain ``range`` is all the sampler that it
-# takes, and it holds even for a rank that gets nothing.
-
-for matrix, _ in launch(evaluate, TensorDataset(*test_set[:2]), False, world_size=3):
-    assert torch.equal(matrix, in_one_process(range(2)))
-print("Two samples on three ranks: exact again.")
-
-# %%
-# Accuracy and mean loss work in the same way: reduce a sum and a count, and divide afterwards. A
-# metric that sorts the predictions, such as a median or the area under a ROC curve, has no such
-# sums: gather the predictions themselves (:lesson:`object_collectives`).
-#
-# **A sharded model needs one thing more.** Under FSDP2 every forward pass is a collective, so a
-# rank with fewer batches leaves the others waiting for ever. Make the shares equal, with fillers
-# that count for nothing. Here a filler is a sample whose label is -1.
-
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
-
-@torch.no_grad()
-def evaluate_sharded() -> Tensor:
-    device, ranks = current_device(), dist.get_world_size()
-    fully_shard(model.eval(), mesh=init_device_mesh(device.type, (ranks,)))
-    samples = [*zip(*test_set.tensors, strict=True)]
-    samples += [(samples[0][0], torch.tensor(-1))] * (-len(samples) % ranks)
-    share = [torch.stack(part) for part in zip(*samples[dist.get_rank() :: ranks], strict=True)]
-    counts = torch.zeros(9, dtype=torch.int64, device=device)
-    for x, y in DataLoader(TensorDataset(*share), batch_size=4):
-        pairs = 3 * y.to(device) + model(x.to(device)).argmax(dim=1)
-        counts += torch.bincount(pairs[pairs >= 0], minlength=9)
-    dist.all_reduce(counts)
-    return counts.view(3, 3)
-
-
-assert all(torch.equal(matrix, truth) for matrix in launch(evaluate_sharded, world_size=3))
-print("Sharded over three ranks: exact again.")
-
-# %%
-# Before that we evaluated the plain model, which after training is ``ddp.module``. If the model has
-# buffers, such as BatchNorm's statistics, the wrapper's forward pass can broadcast them, and a rank
-# that has fewer batches, or none, can miss that collective and hang the job. Broadcast them
-# yourself, once, beforehand, so that all ranks score the same model. On an accelerator, the shape
-# of a batch can also change the rounding, and with it a prediction that is nearly a tie.
-#
-# Takeaways
-# ---------
-# - ``DistributedSampler`` is one shared shuffle, padded or cut, and dealt out. Call ``set_epoch``.
-# - Seed the order alike on all ranks, and augmentation differently.
-# - Split a stream by rank and by worker.
-# - ``Join`` lets ranks finish at different times. It evens out the weights, not the optimizer.
-# - Evaluate without padding, reduce counts, and compute the score last.
-#
 # Next, :lesson:`ddp_from_scratch` rebuilds what DDP does inside ``backward()``.
 #
 # Exercise
@@ -396,6 +363,7 @@ def in_step(loader: Iterable[Any]) -> Iterator[Any]:
 
 # %%
 # The check gives three ranks streams of unequal, then equal length, and then leaves one empty.
+# Last, it takes a single batch from a long one.
 
 
 def test_in_step() -> None:
@@ -406,6 +374,10 @@ def test_in_step() -> None:
             got.append(batch)
             assert len(got) <= len(expected), f"with lengths {lengths}, this rank went on to {got}"
         assert got == expected, f"with lengths {lengths}, this rank got {got}, not {expected}"
+
+    stream = iter(range(1000))
+    next(in_step(stream))
+    assert len(list(stream)) > 990, "much of the stream was read before its first batch was used"
 
 
 check(test_in_step, world_size=3)
