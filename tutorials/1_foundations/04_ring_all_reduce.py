@@ -13,18 +13,20 @@ report. Read :lesson:`collectives` first.
 # %%
 # Everything through one rank
 # ---------------------------
-# Throughout, there are :math:`n` ranks, each has a vector of :math:`S` bytes, and each must end
+# Throughout, there are :math:`N` ranks, each has a vector of :math:`S` bytes, and each must end
 # with the sum of them all. The obvious way is for rank 0 to collect the vectors, add them up, and
 # send the sum back. Like ``dist.all_reduce``, our versions overwrite their argument.
 
 import math
+import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from everyrank import current_device, figures, launch, record, span
+from everyrank import check, current_device, figures, launch, record, span
 
 
 def naive_all_reduce(x: torch.Tensor) -> None:
@@ -41,31 +43,31 @@ def naive_all_reduce(x: torch.Tensor) -> None:
 
 
 # %%
-# Rank 0 sends :math:`n - 1` whole vectors, one after another, while the other ranks' connections
+# Rank 0 sends :math:`N - 1` whole vectors, one after another, while the other ranks' connections
 # sit idle. The busiest rank sets the pace, so its bytes are the ones to cut.
 #
 # A tree
 # ------
 # Let the ranks share the work, as in a knockout tournament. In the first round 1 sends to 0 while
 # 3 sends to 2. In the second, 2 sends its subtotal to 0. Each round halves the number of ranks
-# still in play, so rank 0 has the sum after :math:`\log_2 n` rounds, rounded up. The sum then goes
-# back along the same paths.
+# still in play, so rank 0 has the sum after :math:`\log_2 N` rounds, rounded up: ten for a
+# thousand ranks. The sum then goes back along the same paths.
 
 
 def tree_all_reduce(x: torch.Tensor) -> None:
-    rank, n = dist.get_rank(), dist.get_world_size()
-    distances = [2**i for i in range(math.ceil(math.log2(n)))]
+    rank, N = dist.get_rank(), dist.get_world_size()
+    distances = [2**i for i in range(math.ceil(math.log2(N)))]
     incoming = torch.empty_like(x)
     for distance in distances:
         if rank % (2 * distance) == distance:
             dist.send(x, dst=rank - distance)
-        elif rank % (2 * distance) == 0 and rank + distance < n:
+        elif rank % (2 * distance) == 0 and rank + distance < N:
             dist.recv(incoming, src=rank + distance)
             x += incoming
     for distance in reversed(distances):
         if rank % (2 * distance) == distance:
             dist.recv(x, src=rank - distance)
-        elif rank % (2 * distance) == 0 and rank + distance < n:
+        elif rank % (2 * distance) == 0 and rank + distance < N:
             dist.send(x, dst=rank + distance)
 
 
@@ -73,10 +75,10 @@ def tree_all_reduce(x: torch.Tensor) -> None:
 # A ring
 # ------
 # The tree still sends whole vectors, and most ranks still wait most of the time. To keep them all
-# busy, cut the vector into :math:`n` *chunks* and seat the ranks in a circle. At every step, each
+# busy, cut the vector into :math:`N` *chunks* and seat the ranks in a circle. At every step, each
 # rank sends one chunk to the next rank and receives another from the one before. For the first
-# :math:`n - 1` steps it adds what arrives to its own chunk, and passes that subtotal on. For
-# :math:`n - 1` more it keeps what arrives, which by then is a finished sum.
+# :math:`N - 1` steps it adds what arrives to its own chunk, and passes that subtotal on. For
+# :math:`N - 1` more it keeps what arrives, which by then is a finished sum.
 #
 # If every rank called ``send`` first, none would be receiving. So, as in :lesson:`collectives`,
 # ``batch_isend_irecv`` starts the send and the receive together.
@@ -89,13 +91,13 @@ def exchange(outgoing: torch.Tensor, dst: int, incoming: torch.Tensor, src: int)
 
 
 def ring_all_reduce(x: torch.Tensor, after_step: Callable[[], None] = lambda: None) -> None:
-    rank, n = dist.get_rank(), dist.get_world_size()
-    following, preceding = (rank + 1) % n, (rank - 1) % n
-    chunks = x.tensor_split(n)  # Views: writing to a chunk writes to x.
-    for step in range(2 * (n - 1)):
+    rank, N = dist.get_rank(), dist.get_world_size()
+    following, preceding = (rank + 1) % N, (rank - 1) % N
+    chunks = x.tensor_split(N)  # Views: writing to a chunk writes to x.
+    for step in range(2 * (N - 1)):
         # The chunk that arrives in one step is the one that leaves in the next.
-        leaving, arriving = chunks[(rank - step - 1) % n], chunks[(rank - step - 2) % n]
-        if step < n - 1:
+        leaving, arriving = chunks[(rank - step - 1) % N], chunks[(rank - step - 2) % N]
+        if step < N - 1:
             subtotal = torch.empty_like(arriving)
             exchange(leaving, following, subtotal, preceding)
             arriving += subtotal
@@ -121,6 +123,9 @@ complete = states == 0b1111
 assert torch.equal(complete[3], torch.eye(4, dtype=torch.bool))
 assert complete[6].all() and not complete[5].all()
 
+# %%
+# Each stripe below is one rank's contribution to a chunk.
+
 middles = [0.5, 1.5, 2.5, 3.5]
 fig, axes = figures.subplots(2, 4, figsize=(6.4, 4.0), sharey=True)
 for ax, step in zip(axes.flat, [0, 1, 2, 3, 3, 4, 5, 6], strict=True):
@@ -143,19 +148,17 @@ figures.show(
 )
 
 # %%
-# A stripe is one rank's contribution. Follow chunk 0: it leaves rank 1, gains a stripe at each
-# stop, and is complete when it reaches rank 0. So after :math:`n - 1` steps, rank :math:`r` has
-# the sum of chunk :math:`r`. That top row is a reduce-scatter. The bottom row, which copies the
-# finished chunks to everyone, is an all-gather.
+# Follow chunk 0: it leaves rank 1, gains a stripe at each stop, and is complete when it reaches
+# rank 0. So after :math:`N - 1` steps, rank :math:`r` has the sum of chunk :math:`r`. That top row
+# is a reduce-scatter. The bottom row, which copies the finished chunks to everyone, is an
+# all-gather. On the site you can :ref:`step through this run <step-ring>`, rank by rank.
 #
-# All three must agree with PyTorch and with a sum in one process. We try awkward sizes too: three
-# ranks don't fill a tree, and ten elements don't make equal chunks.
+# Counting the bytes
+# ------------------
+# All three must agree with ``dist.all_reduce`` and with a sum in one process, even where three
+# ranks don't fill a tree and ten elements don't make equal chunks.
 
-ours: dict[str, Callable[[torch.Tensor], object]] = {
-    "naive": naive_all_reduce,
-    "tree": tree_all_reduce,
-    "ring": ring_all_reduce,
-}
+ours = {"naive": naive_all_reduce, "tree": tree_all_reduce, "ring": ring_all_reduce}
 algorithms = ours | {"PyTorch": dist.all_reduce}
 
 
@@ -169,74 +172,51 @@ def run_each(vectors: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 torch.manual_seed(0)
-for n in (2, 3, 4):
-    vectors = torch.randn(n, 10)
-    for sums in launch(run_each, vectors, world_size=n):
-        assert_close(sums, dict.fromkeys(algorithms, vectors.sum(dim=0)))
+timelines = {}
+for N, length in [(2, 12), (3, 10), (4, 12)]:
+    vectors = torch.randn(N, length)
+    with record() as timelines[N]:
+        for sums in launch(run_each, vectors, world_size=N):
+            assert_close(sums, dict.fromkeys(algorithms, vectors.sum(dim=0)))
 print("On 2, 3 and 4 ranks, every algorithm gives every rank the sum.")
 
 # %%
-# Counting the bytes
-# ------------------
 # Predict: with four ranks, how many vectors' worth does the busiest rank send in each algorithm?
 # And which algorithm sends the least, over all ranks together?
-#
-# ``record`` notes sends as well as collectives, and ``run_each`` gave each algorithm a ``span``.
 
-formulas: dict[str, Callable[[int], float]] = {
-    "naive": lambda n: n - 1,
-    "tree": lambda n: math.ceil(math.log2(n)),
-    "ring": lambda n: 2 * (n - 1) / n,
-}
-
-
-def vectors_sent(n: int) -> dict[str, list[float]]:
-    vectors = torch.ones(n, 1200)
-    with record() as timeline:
-        launch(run_each, vectors, world_size=n)
-
-    def sent_by(rank: int, name: str) -> int:
-        return sum(send.bytes for send in timeline.collectives("send", rank=rank, during=name))
-
-    return {name: [sent_by(r, name) / vectors[0].nbytes for r in range(n)] for name in ours}
-
-
-for n in (2, 3, 4):
-    sent = vectors_sent(n)
+S = 12 * torch.float32.itemsize
+for N in (2, 4):
+    busiest = {"naive": N - 1, "tree": math.log2(N), "ring": 2 * (N - 1) / N}
+    sent = {name: {f"rank {r}": 0.0 for r in range(N)} for name in ours}
     for name, by_rank in sent.items():
-        assert_close(max(by_rank), float(formulas[name](n)))
-        assert_close(sum(by_rank), 2.0 * (n - 1))
-    print(f"{n} ranks, the busiest sends:", *(f" {name} {max(sent[name]):.2f} S" for name in sent))
+        for send in timelines[N].collectives("send", during=name):
+            by_rank[f"rank {send.rank}"] += send.bytes / S
+        assert max(by_rank.values()) == busiest[name]
+        assert sum(by_rank.values()) == 2 * (N - 1)
 
-fig, axes = figures.subplots(1, 3, figsize=(6.4, 2.8), sharey=True)
-for ax, (name, by_rank) in zip(axes, sent.items(), strict=True):
-    ax.bar_label(ax.bar(range(4), by_rank, color=[figures.rank_color(r) for r in range(4)]))
-    ax.set(title=name, xlabel="rank", xticks=range(4), ylim=(0, 3.4))
-axes[0].set_ylabel("bytes sent, in units of S")
-fig.suptitle("The total is the same, but only the ring shares it evenly")
-figures.show(
-    fig,
+figures.show_bars(
+    sent,
+    title="The total is the same, but only the ring shares it evenly",
+    xlabel="bytes sent, in multiples of S",
     alt="Vectors sent by each of four ranks. Naive: three by rank 0 and one by each other rank. "
     "Tree: two by ranks 0 and 2, one by the others. Ring: one and a half by every rank.",
 )
 
 # %%
-# It is tempting to think that the ring wins by sending less. It doesn't: all three send
-# :math:`2(n-1)` vectors in total. The ring wins by balance. Each rank sends :math:`2(n-1)` chunks
-# of :math:`S/n` bytes, which comes to
+# The ring doesn't win by sending less: all three send :math:`2(N-1)` vectors in total. It wins by
+# balance. Each rank sends :math:`2(N-1)` chunks of :math:`S/N` bytes, which comes to
 #
 # .. math::
 #
-#    \frac{2(n-1)}{n} \, S
+#    \frac{2(N-1)}{N} \, S
 #
-# and stays below :math:`2S` however many ranks there are. That answers the opening question: with
-# a thousand ranks, each sends about a third more than with four.
+# That answers the opening question. For a vector of 1 GB, each of four ranks sends 1.5 GB, and each
+# of a thousand 1.998 GB: a third more.
 #
 # The same sum, but not the same bits
 # -----------------------------------
-# We compared the sums with ``assert_close``, not with ``==``. Each algorithm adds in its own
-# order, and floating-point addition rounds. Here the exact sum is 2, but a ``float32`` loses a 1
-# that is added to a hundred million.
+# We compared the sums with ``assert_close``, because each algorithm adds in its own order, and
+# addition rounds. Here the exact sum is 2, but ``float32`` loses a 1 that is added to 100 million.
 
 awkward = torch.tensor([[1e8], [1.0], [-1e8], [1.0]]).repeat(1, 4)
 results = launch(run_each, awkward, world_size=4)
@@ -251,36 +231,35 @@ assert not torch.equal(results[0]["naive"], results[0]["tree"])
 #
 # From bytes to seconds
 # ---------------------
-# The ring pays for its balance with many small messages, and a message takes time even when it is
-# empty. The usual model has two numbers. The *latency* :math:`\alpha` is the fixed cost of a
-# message, in seconds, and the *bandwidth* :math:`B` is the bytes per second that flow after that:
+# The ring pays for its balance with many small messages, and even an empty message takes time. The
+# *latency* :math:`\alpha` is that fixed cost, and the *bandwidth* :math:`\beta` is the bytes per
+# second that flow after it. So a message takes :math:`\alpha + S/\beta`. With 10 µs and 25 GB/s,
+# 4 kB take 10.2 µs, and 1 GB takes 40 ms.
 #
-# .. math::
-#
-#    t = \alpha + \frac{S}{B}
-#
-# To measure them, bounce a tensor between two ranks and halve the time. Other programs can only
+# To measure the two, bounce a tensor between two ranks and halve the time. Other programs can only
 # slow a trial down, so we keep the best of several.
 
-import time
-
-import numpy as np
-
-sizes = [4**i for i in range(4, 13)]  # In bytes, from 256 to 16 MiB.
+sizes = 4 ** np.arange(4, 13)  # In bytes, from 256 to 16 MiB.
 
 
-def best_seconds(operation: Callable[[torch.Tensor], object], size: int, repeats: int) -> float:
-    x = torch.zeros(size // 4, device=current_device())
-    trials = []
-    for _ in range(repeats):
-        dist.barrier()
-        began = time.perf_counter()
-        operation(x)
-        x[0].item()  # An accelerator runs behind Python. Reading a value waits for it.
-        trials.append(time.perf_counter() - began)
-    slowest_rank = torch.tensor(trials, device=current_device())
+def best_seconds(operation: Callable[[torch.Tensor], object], repeats: int) -> np.ndarray:
+    trials = torch.zeros(len(sizes), repeats)
+    for row, size in zip(trials, sizes, strict=True):
+        x = torch.zeros(size // 4, device=current_device())
+        for trial in range(repeats):
+            dist.barrier()
+            began = time.perf_counter()
+            operation(x)
+            x[0].item()  # An accelerator runs behind Python. Reading a value waits for it.
+            row[trial] = time.perf_counter() - began
+    slowest_rank = trials.to(current_device())
     dist.all_reduce(slowest_rank, dist.ReduceOp.MAX)
-    return slowest_rank.min().item()
+    return slowest_rank.amin(dim=1).cpu().numpy()
+
+
+# %%
+# ``explain=False`` stops ``launch`` from inspecting every call, which adds latency. The fit is a
+# straight line, weighted so that an error of 10% counts the same for any size of message.
 
 
 def there_and_back(x: torch.Tensor) -> None:
@@ -292,160 +271,124 @@ def there_and_back(x: torch.Tensor) -> None:
         dist.send(x, dst=0)
 
 
-def time_sizes(operation: Callable[[torch.Tensor], object], repeats: int) -> np.ndarray:
-    return np.array([best_seconds(operation, size, repeats) for size in sizes])
-
+one_way = launch(best_seconds, there_and_back, 10, world_size=2, explain=False)[0] / 2
+seconds_per_byte, alpha = np.polyfit(sizes, one_way, deg=1, w=1 / one_way)
+beta = 1 / seconds_per_byte
 
 # %%
-# ``launch`` normally inspects every call so that it can explain a hang. That adds to the latency,
-# so we turn it off here. The fit is a straight line, weighted so that an error of 10% counts the
-# same for a small message as for a large one.
+# The curve bends where the two terms are equal, at :math:`\alpha\beta` bytes: 250 kB in the example
+# above. Well to the left of that, a message ten times as large is nearly free. This is why
+# libraries pack many small tensors into one before they communicate.
 
-one_way = launch(time_sizes, there_and_back, 10, world_size=2, explain=False)[0] / 2
-seconds_per_byte, latency = np.polyfit(sizes, one_way, deg=1, w=1 / one_way)
-bandwidth = 1 / seconds_per_byte
-
-fig, ax = figures.subplots()
-smooth = np.geomspace(sizes[0], sizes[-1])
-fit = f"fit: latency {latency * 1e6:.0f} µs, bandwidth {bandwidth / 1e9:.1f} GB/s"
-ax.loglog(sizes, one_way * 1e6, "o", color="black", fillstyle="none", label="measured")
-ax.loglog(smooth, (latency + smooth / bandwidth) * 1e6, color="black", label=fit)
-ax.axvline(latency * bandwidth, color="gray", linestyle=":", label="latency times bandwidth")
-ax.set(xlabel="message size (bytes)", ylabel="time one way (µs)")
-ax.set_ylim(bottom=10 ** math.floor(math.log10(one_way.min() * 1e6)))
-ax.set_title("Small messages all cost about the same")
-ax.tick_params(which="minor", labelleft=False)
-ax.legend(loc="upper left")
-figures.show(
-    fig,
-    alt="Time against message size, on logarithmic axes, with a fitted curve. It is flat for small "
-    "messages, then bends and rises in proportion to the size.",
+fit = f"fit: latency {alpha * 1e6:.0f} µs, bandwidth {beta / 1e9:.1f} GB/s"
+figures.show_curves(
+    {"measured": (sizes, one_way * 1e6), fit: (sizes, (alpha + sizes / beta) * 1e6)},
+    reference=fit,
+    xscale="log",
+    yscale="log",
+    xlabel="message size (bytes)",
+    ylabel="time one way (µs)",
+    title="A small message costs far more per byte",
+    alt="Time against message size, on logarithmic axes, as measured and as fitted. The fit is "
+    "flat for small messages, then bends and rises in proportion to the size.",
 )
 
 # %%
-# The bend is at :math:`\alpha B` bytes, where the two terms are equal. Well to its left, a message
-# ten times as large is nearly free. This is why libraries pack many small tensors into one before
-# they communicate. Your numbers will differ from these, and from run to run: between CPU ranks on
-# one machine, the "network" is the operating system copying memory.
+# Your numbers will differ, also from run to run: between CPU ranks on one machine, the "network" is
+# the operating system copying memory.
 #
 # Ring or tree?
 # -------------
-# An algorithm's time is its number of steps, times the cost of one step's message. Let us put in
-# round numbers for a cluster in which every rank has a *link*, a connection to the others, of its
-# own: a latency of 10 µs and a bandwidth of 25 GB/s.
+# An algorithm's time is its number of steps, times the cost of one step's message. Take a cluster
+# in which every rank has a *link*, a connection to the others, of its own, with 10 µs and 25 GB/s.
 
 
-def predicted_seconds(n: int, size: float, alpha: float, b: float) -> dict[str, float]:
+def predicted_seconds(N: int, S: float, alpha: float, beta: float) -> dict[str, float]:
     return {
-        "naive": 2 * (n - 1) * (alpha + size / b),
-        "tree": 2 * math.ceil(math.log2(n)) * (alpha + size / b),
-        "ring": 2 * (n - 1) * (alpha + size / n / b),
+        "naive": 2 * (N - 1) * (alpha + S / beta),
+        "tree": 2 * math.ceil(math.log2(N)) * (alpha + S / beta),
+        "ring": 2 * (N - 1) * (alpha + S / N / beta),
     }
 
 
 print(f"{'ranks':>5}{'vector':>8}", *(f"{name:>12}" for name in ours))
 for label, size, winner in [("4 kB", 4e3, "tree"), ("1 GB", 1e9, "ring")]:
-    for n in (8, 1024):
-        times = predicted_seconds(n, size, alpha=10e-6, b=25e9)
+    for N in (8, 1024):
+        times = predicted_seconds(N, size, alpha=10e-6, beta=25e9)
         assert times[winner] == min(times.values())
-        print(f"{n:>5}{label:>8}", *(f"{1000 * t:9.2f} ms" for t in times.values()))
+        print(f"{N:>5}{label:>8}", *(f"{1000 * seconds:9.2f} ms" for seconds in times.values()))
 
 # %%
-# A rank's bytes in the ring hardly grow with :math:`n`, but its steps do. So the tree wins for
+# A rank's bytes in the ring hardly grow with :math:`N`, but its steps do. So the tree wins for
 # small vectors and the ring for large ones. NCCL has both, among others, and chooses for each call.
 # Its trees also send in chunks, so they handle large vectors much better than ours.
 #
 # Bus bandwidth
 # -------------
-# Suppose that an all-reduce of :math:`S` bytes took :math:`t` seconds. Is that good? The plain
-# ratio :math:`S/t`, called *algorithm bandwidth*, can't tell you: it falls as ranks are added,
-# even on perfect links, because each rank has more to send. *Bus bandwidth*, which NVIDIA's
-# `nccl-tests <https://github.com/NVIDIA/nccl-tests/blob/master/doc/PERFORMANCE.md>`_ report,
-# counts what a rank of a ring sends, whichever algorithm ran. For a ring, you can compare it
-# directly with the speed of a link. It can exceed that speed where the network's switches do some
-# of the adding, because the ranks then send less than a ring would.
+# Is an all-reduce as fast as its links allow? Its size over its time, the *algorithm bandwidth*,
+# can't tell you: that falls as ranks are added, even on perfect links. *Bus bandwidth*, which
+# NVIDIA's `nccl-tests <https://github.com/NVIDIA/nccl-tests/blob/master/doc/PERFORMANCE.md>`_
+# report, counts what a rank of a ring sends, whichever algorithm ran, so you can compare it with
+# the speed of a link. It can exceed that speed where the network's switches do some of the adding.
 
 
-def bus_bandwidth(n: int, size: float, seconds: float) -> float:
-    return 2 * (n - 1) / n * size / seconds
+def bus_bandwidth(N: int, S: float, seconds: float) -> float:
+    """In GB/s."""
+    return 2 * (N - 1) / N * S / seconds / 1e9
 
 
-for n in (2, 8, 1024):
-    ideal = predicted_seconds(n, 1e9, alpha=0, b=25e9)["ring"]
-    bus = bus_bandwidth(n, 1e9, ideal)
-    assert_close(bus, 25e9)
-    print(f"{n:>4} ranks on perfect links: algorithm {1 / ideal:.1f}, bus {bus / 1e9:.1f} GB/s")
+for N in (2, 8, 1024):
+    ideal = predicted_seconds(N, 1e9, alpha=0, beta=25e9)["ring"]
+    bus = bus_bandwidth(N, 1e9, ideal)
+    assert math.isclose(bus, 25)
+    print(f"{N:>4} ranks on perfect links: algorithm {1 / ideal:.1f}, bus {bus:.1f} GB/s")
 
 # %%
-# Now for four real ranks. The dashed line is what our fitted latency and bandwidth predict for a
-# ring.
+# Now for four real ranks, beside what our fitted latency and bandwidth predict for a ring.
 
 
 def time_algorithms() -> dict[str, np.ndarray]:
-    return {name: time_sizes(all_reduce, 3) for name, all_reduce in algorithms.items()}
+    return {name: best_seconds(all_reduce, 3) for name, all_reduce in algorithms.items()}
 
 
-measured = launch(time_algorithms, world_size=4, explain=False)[0]
-expected = [predicted_seconds(4, size, latency, bandwidth)["ring"] for size in sizes]
-
-
-def in_gb_per_second(times: np.ndarray | list[float]) -> list[float]:
-    return [bus_bandwidth(4, size, t) / 1e9 for size, t in zip(sizes, times, strict=True)]
-
-
-fig, ax = figures.subplots()
-for (name, seconds), marker, shade in zip(measured.items(), "x^os", "6420", strict=True):
-    ax.semilogx(sizes, in_gb_per_second(seconds), marker=marker, color=f"0.{shade}", label=name)
-ax.semilogx(sizes, in_gb_per_second(expected), "--", color="black", label="ring, predicted")
-ax.set(xlabel="vector size (bytes)", ylabel="bus bandwidth (GB/s)")
-ax.set_title("Only a large all-reduce makes use of the links")
-ax.legend()
-figures.show(
-    fig,
+times = launch(time_algorithms, world_size=4, explain=False)[0]
+times["ring, predicted"] = predicted_seconds(4, sizes, alpha, beta)["ring"]
+figures.show_curves(
+    {name: (sizes, bus_bandwidth(4, sizes, seconds)) for name, seconds in times.items()},
+    reference="ring, predicted",
+    xscale="log",
+    xlabel="vector size (bytes)",
+    ylabel="bus bandwidth (GB/s)",
+    title="Only a large all-reduce makes use of the links",
     alt="Bus bandwidth against vector size on four ranks, for our three algorithms, PyTorch's, and "
     "the ring as predicted. All are near zero for small vectors and rise for large ones.",
 )
 
 # %%
 # On one machine's CPU, expect the ring to fall short of the prediction, and perhaps to do no better
-# than the naive version. The model leaves out the additions, and it gives each rank its own link.
-# Here the ranks share a few cores and one memory, so what counts is the *total* of bytes, which we
-# found to be the same for all three. Balance pays when the links are separate, as they are between
-# accelerators and between machines.
+# than the naive version. The prediction leaves out the additions, and gives each rank its own link.
+# Here the ranks share a few cores and one memory, so what counts is the *total* of bytes, which is
+# the same for all three. Balance pays where the links are separate, as between accelerators.
 #
 # On a new cluster, draw this curve before you train. If it levels off far below the speed of the
 # links, look for the slow one: every chunk crosses nearly every link of a ring twice, so the
-# slowest sets the pace.
-#
-# Takeaways
-# ---------
-# - A ring all-reduce is a reduce-scatter and then an all-gather. In each half, a rank sends
-#   :math:`(n-1)/n` of the tensor.
-# - A message costs :math:`\alpha + S/B`. For small tensors count the steps, and for large ones
-#   count the busiest rank's bytes.
-# - Judge an all-reduce by its bus bandwidth, on a large tensor.
-# - Different algorithms give the same sum only up to rounding.
-#
-# On the site you can :ref:`step through the ring <step-ring>`, rank by rank.
-# Next, :lesson:`groups_and_meshes` runs collectives among only some of the ranks.
+# slowest sets the pace. Next, :lesson:`groups_and_meshes` runs collectives among only some ranks.
 #
 # Exercise
 # --------
-# For a tiny vector only the steps matter, and the tree takes :math:`2 \log_2 n`. The *butterfly*
-# takes half as many. In each step every rank swaps its whole subtotal with one partner, and both
-# add. Write it for a number of ranks that is a power of two. Communicate only through ``swap``,
-# which takes the same arguments as ``exchange``.
-
-from everyrank import check
+# For a tiny vector only the steps matter, and the tree takes :math:`2 \log_2 N`: six on eight
+# ranks. The *butterfly* takes half as many. In each step every rank swaps its whole subtotal with
+# one partner, and both add. Write it for a number of ranks that is a power of two. Communicate only
+# through ``swap``, which takes the same arguments as ``exchange``.
 
 
 def butterfly_all_reduce(x: torch.Tensor, swap: Callable[..., None] = exchange) -> None:
-    """Overwrite x with its sum over the ranks, in log2(n) calls of swap."""
+    """Overwrite x with its sum over the ranks, in log2(N) calls of swap."""
     raise NotImplementedError
 
 
 # %%
-# The check gives the ranks 1, 10, 100 and 1000, so that each digit of the result counts one rank.
+# The check gives eight ranks 1, 10, 100 and so on, so that each digit of the result counts one.
 
 
 def test_butterfly() -> None:
@@ -458,11 +401,11 @@ def test_butterfly() -> None:
 
     x = torch.full((3,), 10 ** dist.get_rank(), device=current_device())
     butterfly_all_reduce(x, counted)
-    assert x.tolist() == [1111] * 3, f"x is {x.tolist()}, but every element should be 1111"
-    assert steps == 2, f"four ranks need 2 calls of swap, but this rank made {steps}"
+    assert x.tolist() == [11111111] * 3, f"x is {x.tolist()}, but each element should be 11111111"
+    assert steps == 3, f"eight ranks need 3 calls of swap, but this rank made {steps}"
 
 
-check(test_butterfly, world_size=4)
+check(test_butterfly, world_size=8)
 
 # %%
 # .. dropdown:: Solution

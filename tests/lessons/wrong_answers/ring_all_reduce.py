@@ -1,0 +1,26 @@
+"""Wrong butterflies."""
+
+
+# %% The sum goes into a new tensor, and x stays as it was.
+def butterfly_all_reduce(x, swap=exchange):
+    for digit in range(int(math.log2(dist.get_world_size()))):
+        partner, incoming = dist.get_rank() ^ 2**digit, torch.empty_like(x)
+        swap(x, partner, incoming, partner)
+        x = x + incoming
+
+
+# %% The partners differ by 1, 2, 3 in place of 1, 2, 4, which is right only up to four ranks.
+def butterfly_all_reduce(x, swap=exchange):
+    for step in range(int(math.log2(dist.get_world_size()))):
+        partner, incoming = dist.get_rank() ^ (step + 1), torch.empty_like(x)
+        swap(x, partner, incoming, partner)
+        x += incoming
+
+
+# %% Every rank swaps with every other: the right sum, in too many steps.
+def butterfly_all_reduce(x, swap=exchange):
+    own, incoming = x.clone(), torch.empty_like(x)
+    for step in range(1, dist.get_world_size()):
+        partner = dist.get_rank() ^ step
+        swap(own, partner, incoming, partner)
+        x += incoming
