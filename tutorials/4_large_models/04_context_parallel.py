@@ -6,9 +6,9 @@ Activations grow with the length of the text, and at some length a single exampl
 a device. You could give each rank a part of the text, but attention lets every token look at all
 those before it. How can a rank attend to tokens that it doesn't hold?
 
-You will write ring attention with its backward pass, even out the work that a causal mask leaves
-lopsided, and compare it with a method that needs only all-to-alls. Read :lesson:`ring_all_reduce`
-and :lesson:`tensor_parallel` first.
+You will write ring attention, the method behind PyTorch's ``context_parallel``, and show that it is
+exact. Then you will balance its work, and compare it with a method that needs only all-to-alls.
+Read :lesson:`ring_all_reduce` and :lesson:`tensor_parallel` first.
 """
 
 # %%
@@ -83,8 +83,8 @@ assert_close(softmax.result(), scaled_dot_product_attention(q, k, v, is_causal=T
 # So a rank can keep its queries and let the keys and values visit. It starts with its own block, in
 # which every token at least sees itself. At each step it passes the block to the next rank and gets
 # another from the one before. This is `ring attention <https://arxiv.org/abs/2310.01889>`_.
-#
-# Each transfer starts before the work on the current block, so that the two can overlap.
+# Each transfer starts before the work on the current block, so that the two can overlap. We assume
+# equally many tokens on every rank, as many heads of keys as of queries, and no dropout.
 
 
 def start_passing(outgoing: Tensor) -> Callable[[], Tensor]:
@@ -117,9 +117,10 @@ def visitors(k: Tensor, v: Tensor, layout: Tensor) -> Iterator[tuple[Tensor, Ten
 # the rank's own, with the logarithm of each softmax's denominator, and the backward pass sends the
 # keys round again to recompute the weights.
 #
-# The four lines of calculus below are those of attention on one device. What is new is where the
-# results belong. The gradient of the queries stays here. That of a block of keys and values has a
-# term from every rank, so it travels with the block, and takes one more hop to get home.
+# The calculus is that of `FlashAttention <https://arxiv.org/abs/2205.14135>`_ on one device. What
+# is new is where the results belong. The gradient of the queries stays here. That of a block of
+# keys and values has a term from every rank, so it travels with the block, and takes one more hop
+# to get home.
 
 
 class RingAttention(torch.autograd.Function):
@@ -155,20 +156,20 @@ def ring(layout: Tensor) -> Callable[..., Tensor]:
 # %%
 # In a whole model
 # ----------------
-# We put this in place of the attention of the course's small transformer. ``both_passes`` also adds
-# up the activations that autograd keeps for the backward pass, which are what we set out to shrink.
-# The model has :math:`L` transformer blocks and :math:`W` bytes of weights, and one block's input
-# for the whole batch is :math:`A` bytes. First, one plain process.
+# We put this in place of the attention of the course's small transformer. It has :math:`L` blocks
+# and :math:`W` bytes of weights, and the activations that enter a block, for the whole text, take
+# :math:`A` bytes. ``both_passes`` also adds up what autograd keeps for the backward pass, which is
+# what we set out to shrink. First, one plain process.
 
 inputs, targets = (batches[0] for batches in tiny.text_batches(1, BATCH, TOKENS))
 
 
-def make_model() -> Any:
+def make_model() -> tiny.Transformer:
     torch.manual_seed(0)
     return tiny.Transformer(width=WIDTH, depth=L, heads=HEADS, length=TOKENS)
 
 
-def both_passes(model: Any, x: Tensor, y: Tensor, where: Tensor | None) -> dict[str, Any]:
+def both_passes(model: tiny.Transformer, x: Tensor, y: Tensor, where: Tensor | None) -> dict:
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
     kept = {}
 
@@ -192,24 +193,23 @@ def both_passes(model: Any, x: Tensor, y: Tensor, where: Tensor | None) -> dict[
 
 
 plain = both_passes(make_model(), inputs, targets, positions)
-A = BATCH * TOKENS * WIDTH * 4  # bytes of one block's input
-W = sum(p.nbytes for p in make_model().parameters())  # bytes of weights
+A = BATCH * TOKENS * WIDTH * 4
+W = sum(p.nbytes for p in make_model().parameters())
 print(f"A = {A:,} bytes, W = {W:,} bytes")
 
 # %%
-# A *layout* says which positions each rank holds, of the inputs and of the targets. A token's
-# target is the next token, so make the targets *before* you split, or the last token of each part
-# loses its target. The weights are replicated, and each rank has the loss of different tokens, so
-# the gradients are averaged just as under DDP. As there, a plain average is right only if all ranks
-# count equally many tokens.
+# A *layout* says which positions each rank holds. A token's target is the next token, so make the
+# targets *before* you split, or the last token of each part loses its target. The weights are
+# replicated, and each rank has the loss of different tokens, so the gradients are averaged as under
+# DDP. As there, a plain average is right only if all ranks count equally many tokens. Ours also
+# assumes that every parameter gets a gradient.
 
 
-def step(layout: Tensor, attend: Any, tell_positions: bool = True) -> dict[str, Any]:
+def step(layout: Tensor, attend: Callable, tell_positions: bool = True) -> dict:
     device, mine = current_device(), layout[dist.get_rank()]
     model = make_model().to(device)
-    if attend is not None:
-        for block in model.blocks.values():
-            block.attention.attend = attend
+    for block in model.blocks.values():
+        block.attention.attend = attend
     x, y = inputs[:, mine].to(device), targets[:, mine].to(device)
     outcome = both_passes(model, x, y, mine.to(device) if tell_positions else None)
     with span("average"):
@@ -218,7 +218,7 @@ def step(layout: Tensor, attend: Any, tell_positions: bool = True) -> dict[str, 
     return outcome
 
 
-def verify(layout: Tensor, attend: Any) -> tuple[int, Any]:
+def run(layout: Tensor, attend: Callable) -> tuple[int, Any]:
     with record() as timeline:
         outcomes = launch(step, layout, attend, world_size=N)
     for mine, outcome in zip(layout, outcomes, strict=True):
@@ -237,48 +237,83 @@ def verify(layout: Tensor, attend: Any) -> tuple[int, Any]:
 # forward pass of one transformer block, as a multiple of :math:`A`.
 
 consecutive = positions.view(N, -1)
-kept, timeline = verify(consecutive, ring(consecutive))
+kept, timeline = run(consecutive, ring(consecutive))
 assert abs(kept / (plain["kept"] / N) - 1) < 0.01
 
-sent = {}
 for phase, hops in [("forward", N - 1), ("backward", 2 * N - 1)]:
     sizes = [call.bytes for call in timeline.collectives("send", rank=0, during=phase)]
     assert sizes == [2 * A // N] * (L * hops)
-    sent[phase] = sum(sizes)
     print(f"{phase:>8}: {hops} sends and {sum(sizes) / (L * A):g} A for each block")
-assert sum(sent.values()) == L * A * (6 * N - 4) / N
 
 # %%
 # A rank's keys and values come to :math:`2A/N`, and make :math:`N-1` hops. The backward pass
-# repeats those, and adds :math:`N` hops of gradients. So a rank keeps :math:`1/N` of the
-# activations, and sends less than :math:`6A` for each transformer block, however many ranks there
-# are.
+# repeats those, and adds :math:`N` hops of gradients. That is :math:`3N-2` sends for each
+# transformer block: :math:`5A` on our four ranks, and less than :math:`6A` on any number.
+#
+# PyTorch's ``context_parallel``
+# ------------------------------
+# PyTorch has a prototype that does the ring's job with fused kernels. **The code in this section is
+# not run**, because it has no implementation for the CPU's attention kernel. The call follows the
+# source of PyTorch 2.14, and the API may change.
+#
+# .. code-block:: python
+#
+#    import torch.nn.functional as F
+#    from torch.distributed.device_mesh import init_device_mesh
+#    from torch.distributed.tensor.experimental import context_parallel
+#
+#    device = current_device()
+#    mesh = init_device_mesh(device.type, (N,))
+#    model = make_model().to(device)
+#    for block in model.blocks.values():
+#        block.attention.attend = lambda q, k, v: F.scaled_dot_product_attention(
+#            q, k, v, is_causal=True
+#        )
+#
+#    x, y, where = (whole.to(device, copy=True) for whole in (inputs, targets, positions))
+#    with context_parallel(mesh, buffers=[x, y, where], buffer_seq_dims=[1, 1, 0]):
+#        tiny.loss(model(x, where), y).backward()
+#    for p in model.parameters():
+#        dist.all_reduce(p.grad, dist.ReduceOp.AVG)
+#
+# - Every rank passes the whole text. The ``buffers`` are cut down in place, and restored on
+#   leaving. Anything that depends on position belongs in the list. If :math:`2N` divides the
+#   length, the layout is the zigzag that we come to below.
+# - It works by replacing the attribute ``F.scaled_dot_product_attention``. A model that imported
+#   the function by name, as ours did, would keep the original, so the code sets ``attend``.
+# - ``backward`` must be inside the block, and averaging the gradients is still your job, or that
+#   of DDP or FSDP.
+# - By default it fetches the keys and values with one all-gather, not hop by hop. That takes fewer
+#   calls, and room for all of one layer's keys and values.
 #
 # Two silent mistakes
 # -------------------
-# A model runs happily on a part of the text if you leave its attention alone. It also runs if you
+# A model runs happily on a part of the text if its attention is left alone. It also runs if you
 # don't tell it the tokens' positions, and then every rank counts from zero. Suppose that you check
 # the outputs on rank 0. Predict which mistake you would catch.
 
-mistakes = {
-    "attention left alone": (consecutive, None),
-    "positions not passed": (consecutive, ring(consecutive), False),
-}
 
-fig, axes = figures.subplots(2, 1, figsize=(5.8, 3.8), sharex=True)
-for ax, (title, arguments) in zip(axes, mistakes.items(), strict=True):
-    for rank, outcome in enumerate(launch(step, *arguments, world_size=N)):
-        mine = consecutive[rank]
-        error = (outcome["logits"] - plain["logits"][:, mine]).abs().amax(dim=(0, 2))
-        assert error.max() < 1e-4 if rank == 0 else error.min() > 1e-2
-        ax.plot(mine, error, ".-", color=figures.rank_color(rank), label=f"rank {rank}")
-    ax.set_title(title, size=10)
-axes[1].set_xlabel("position in the text")
-fig.supylabel("largest error in a logit", size=10)
-fig.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=N, frameon=False)
-fig.suptitle("Both mistakes leave rank 0's outputs correct")
-figures.show(
-    fig,
+def ordinary(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+errors = {}
+for mistake, outcomes in {
+    "attention left alone": launch(step, consecutive, ordinary, world_size=N),
+    "positions not passed": launch(step, consecutive, ring(consecutive), False, world_size=N),
+}.items():
+    logits = torch.cat([outcome["logits"] for outcome in outcomes], dim=1)
+    errors[mistake] = (logits - plain["logits"]).abs().amax(dim=(0, 2))
+    assert errors[mistake][consecutive[0]].max() < 1e-4
+    assert errors[mistake][consecutive[1:]].min() > 1e-2
+
+# %%
+
+figures.show_curves(
+    errors,
+    xlabel=f"position in the text ({TOKENS // N} to a rank)",
+    ylabel="largest error in a logit",
+    title="Both mistakes leave rank 0's outputs correct",
     alt="The error of the logits at each position, for two mistakes. In both it is zero on rank "
     "0's quarter of the text, and above zero at every position on the other three ranks.",
 )
@@ -298,7 +333,7 @@ figures.show(
 
 pieces = positions.view(2 * N, -1)
 zigzag = torch.cat([pieces[:N], pieces[N:].flip(0)], dim=1)
-verify(zigzag, ring(zigzag))
+run(zigzag, ring(zigzag))
 
 
 def work(layout: Tensor) -> Tensor:
@@ -308,42 +343,29 @@ def work(layout: Tensor) -> Tensor:
 
 
 layouts = {"consecutive": consecutive, "zigzag": zigzag}
-own = TOKENS // N
-for (title, layout), share in zip(layouts.items(), [1, 1 / 2], strict=True):
-    pace = int(work(layout).amax(dim=0).sum())
-    assert work(layout).sum() == TOKENS * (TOKENS + 1) // 2
-    assert pace == own * (own + 1) / 2 + (N - 1) * own**2 * share
-    print(f"{title:>11}: pairs per rank {work(layout).sum(dim=1).tolist()}, pace set by {pace}")
+for title, layout in layouts.items():
+    print(f"{title}: the busiest rank's pairs at each step are {work(layout).amax(0).tolist()}")
+assert work(consecutive).sum() == work(zigzag).sum() == TOKENS * (TOKENS + 1) // 2
+assert torch.equal(2 * work(zigzag).amax(0)[1:], work(consecutive).amax(0)[1:])
 assert (work(zigzag) == work(zigzag)[0]).all()
 
 # %%
-# The last number in each line adds up the busiest rank's pairs over the steps. Zigzag halves them
-# at every step but the first, with the same total work. In the picture, each visible pair has the
-# colour of the rank that computes it.
+# Zigzag halves the busiest rank's work at every step but the first, with the same total. In the
+# picture, each visible pair has the colour of the rank that computes it.
 
 # sphinx_gallery_thumbnail_number = 2
-from matplotlib.colors import ListedColormap
-
-colors = ListedColormap(["white", *(figures.rank_color(rank) for rank in range(N))])
-fig, axes = figures.subplots(2, 2, figsize=(6.0, 4.9), height_ratios=[2, 1], sharey="row")
-for (above, below), (title, layout) in zip(axes.T, layouts.items(), strict=True):
-    owner = layout.flatten().argsort() // own
-    picture = visible(positions, positions) * (owner[:, None] + 1)
-    above.imshow(picture, cmap=colors, vmin=0, vmax=N, interpolation="nearest", aspect="auto")
-    above.set(title=title, xlabel="position of the key")
-    for rank, pairs in enumerate(work(layout)):
-        places = torch.arange(N) + (rank - (N - 1) / 2) * 0.8 / N
-        below.bar(places, pairs, 0.8 / N, color=figures.rank_color(rank), label=f"rank {rank}")
-    below.set(xlabel="step of the ring", xticks=range(N))
-axes[0, 0].set_ylabel("position of the query")
-axes[1, 0].set_ylabel("visible pairs")
-fig.legend(*below.get_legend_handles_labels(), loc="outside lower center", ncols=N, frameon=False)
-fig.suptitle("Zigzag gives every rank the same work at every step")
+fig, axes = figures.subplots(1, 2, figsize=(6.2, 3.3), sharey=True)
+for ax, (title, layout) in zip(axes, layouts.items(), strict=True):
+    for rank, mine in enumerate(layout):
+        ax.barh(mine, mine + 1, height=1, color=figures.rank_color(rank), label=f"rank {rank}")
+    ax.set(title=title, xlabel="position of the key", ylim=(TOKENS, -1))
+axes[0].set_ylabel("position of the query")
+axes[0].legend(frameon=False)
+fig.suptitle("Zigzag gives every rank the same work")
 figures.show(
     fig,
-    alt="The causal triangle, coloured by rank, and the work at each step. With consecutive "
-    "tokens one more rank falls idle at each step. With zigzag each rank has a short band and a "
-    "long one, and all ranks have equal work at every step.",
+    alt="The causal triangle, coloured by rank. With consecutive tokens each rank has a longer "
+    "band than the one before. With zigzag each has a short band and a long one.",
 )
 
 # %%
@@ -380,71 +402,25 @@ class Trade(torch.autograd.Function):
 def attend_by_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     heads, tokens = 1, 2  # dimensions
     q, k, v = (Trade.apply(x, heads, tokens) for x in (q, k, v))
-    return Trade.apply(scaled_dot_product_attention(q, k, v, is_causal=True), tokens, heads)
+    return Trade.apply(ordinary(q, k, v), tokens, heads)
 
 
-def attend_unsplit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q, k, v, is_causal=True).clone()  # A trade copies it too.
-
-
-# What a kernel keeps depends on the device, so compare with these ranks given the whole text each.
-unsplit = launch(step, positions.expand(N, -1), attend_unsplit, world_size=N)[0]
-kept, timeline = verify(consecutive, attend_by_heads)
-assert abs(kept / (unsplit["kept"] / N) - 1) < 0.01
-
+kept, timeline = run(consecutive, attend_by_heads)
 sizes = [call.bytes for call in timeline.collectives("all_to_all", rank=0)]
 assert sizes == [A // N] * (8 * L)
-traded = sum(sizes) * (N - 1) / N  # One piece of each tensor stays where it is.
-print(f"A rank sends {traded / (L * A):g} A for each block in both passes.")
-print(f"In the ring it sent {sum(sent.values()) / (L * A):g} A.")
+
+# What a kernel keeps depends on the device, so compare with these ranks given the whole text each.
+# A trade copies attention's output, so that run does too.
+unsplit = launch(step, positions.expand(N, -1), lambda *qkv: ordinary(*qkv).clone(), world_size=N)
+assert abs(kept / (unsplit[0]["kept"] / N) - 1) < 0.01
 
 # %%
-# That is :math:`8A(N-1)/N^2` for each transformer block, which falls as ranks are added. The work
-# is balanced too, since each rank has the whole triangle for its heads. But the number of ranks
-# must divide the number of heads, every rank talks to every other, and attention can't begin until
-# the trade is over. The ring has none of those limits. And since it sends only keys and values, it
-# narrows the gap in models that have fewer heads of those than of queries.
-#
-# PyTorch's ``context_parallel``
-# ------------------------------
-# PyTorch has a prototype that does the ring's job with fused kernels.
-#
-# .. important::
-#
-#    **The code in this section is not run**, here or in the course's tests. ``context_parallel``
-#    has no implementation for the CPU's attention kernel. The call follows the source of PyTorch
-#    2.14, and the API may change.
-#
-# .. code-block:: python
-#
-#    import torch.nn.functional as F
-#    from torch.distributed.device_mesh import init_device_mesh
-#    from torch.distributed.tensor.experimental import context_parallel
-#
-#    device = current_device()
-#    mesh = init_device_mesh(device.type, (N,))
-#    model = make_model().to(device)
-#    for block in model.blocks.values():
-#        block.attention.attend = lambda q, k, v: F.scaled_dot_product_attention(
-#            q, k, v, is_causal=True
-#        )
-#
-#    x, y, where = (whole.to(device, copy=True) for whole in (inputs, targets, positions))
-#    with context_parallel(mesh, buffers=[x, y, where], buffer_seq_dims=[1, 1, 0]):
-#        tiny.loss(model(x, where), y).backward()
-#    for p in model.parameters():
-#        dist.all_reduce(p.grad, dist.ReduceOp.AVG)
-#
-# - Every rank passes the whole text. The ``buffers`` are cut down in place, and restored on
-#   leaving. The layout is zigzag if :math:`2N` divides the length. Anything that depends on
-#   position belongs in the list.
-# - It works by replacing the attribute ``F.scaled_dot_product_attention``. A model that imported
-#   the function by name, as ours did, would keep the original and make the first mistake above.
-#   That is why the code sets ``attend``.
-# - ``backward`` must be inside the block, and averaging the gradients is still your job, or that
-#   of DDP or FSDP.
-# - By default it fetches the keys and values with one all-gather, not hop by hop. That takes fewer
-#   calls, and room for all of one layer's keys and values.
+# Four tensors of :math:`A/N` are traded in each pass, and one piece in :math:`N` stays where it is.
+# So a rank sends :math:`8A(N-1)/N^2` for each transformer block: :math:`1.5A` here, against the
+# ring's :math:`5A`, and less as ranks are added. The work is balanced too, since each rank has the
+# whole triangle for its heads. But the number of ranks must divide the number of heads, every rank
+# talks to every other, and attention can't begin until the trade is over. The ring has none of
+# those limits, and it narrows the gap in models with fewer heads of keys than of queries.
 #
 # When to choose it
 # -----------------
@@ -456,14 +432,6 @@ print(f"In the ring it sent {sum(sent.values()) / (L * A):g} A.")
 #
 # Long texts suit the ring. The arithmetic of one step of the ring grows with the square of a rank's
 # tokens, and the transfer only in proportion, so with enough tokens the first hides the second.
-#
-# Takeaways
-# ---------
-# - Only attention needs other ranks' tokens. An online softmax takes them a block at a time, and is
-#   exact.
-# - Split the inputs, the targets and the positions alike, and average the gradients.
-# - Under a causal mask, give each rank an early and a late piece of the text.
-# - All-to-alls send less and reuse the ordinary kernel, but need a head for each rank.
 #
 # Next, :lesson:`compiled_collectives` shows what ``torch.compile`` does with communication.
 #
@@ -487,15 +455,14 @@ def attend_to_past(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def test_attend_to_past() -> None:
     my_k, my_v = (x.chunk(N, dim=2)[dist.get_rank()].to(current_device()) for x in (k, v))
-    for scale, hint in [
-        (1, "do all ranks' keys deserve the same share of the softmax?"),
-        (100, "large scores need the largest of all ranks subtracted"),
-    ]:
+    for scores, scale in {"small": 1, "large": 100}.items():
         query = scale * q[:, :, -1:]
-        got = attend_to_past(query.to(current_device()), my_k, my_v).cpu()
+        with record() as calls:
+            got = attend_to_past(query.to(current_device()), my_k, my_v).cpu()
+        assert all(c.bytes < my_k.nbytes for c in calls.collectives()), "keys or values were sent"
         wanted = scaled_dot_product_attention(query, k, v)
         assert got.shape == wanted.shape, f"the shape is {got.shape}, not {wanted.shape}"
-        assert torch.allclose(got, wanted, atol=1e-3), f"the result is not one process's: {hint}"
+        assert torch.allclose(got, wanted, atol=1e-3), f"with {scores} scores, the result is wrong"
 
 
 check(test_attend_to_past, world_size=N)
