@@ -12,66 +12,22 @@ and :lesson:`tensor_parallel` first.
 """
 
 # %%
-# Pieces that know where they belong
-# ----------------------------------
-# Gathering everything on rank 0 needs the memory of the whole, and leaves one rank to do all the
-# writing. It is better that each rank writes its own shard, and notes where in the whole tensor it
-# starts. Then any number of ranks can load: each reads the pieces that overlap the part it wants.
-
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.testing import assert_close
-
-from everyrank import check, current_device, figures, launch, record, span, tiny
-
-scratch = tempfile.TemporaryDirectory()
-folder = Path(scratch.name)  # On several machines, this must be on a disk that they share.
-LENGTH = 12
-
-
-def my_range() -> range:
-    size = LENGTH // dist.get_world_size()
-    return range(dist.get_rank() * size, (dist.get_rank() + 1) * size)
-
-
-def write_piece() -> Tensor:
-    piece = torch.tensor(my_range())
-    torch.save(piece, folder / f"{my_range().start}-{my_range().stop}.piece")
-    return piece
-
-
-def read_pieces() -> Tensor:
-    want, parts = my_range(), {}
-    for path in folder.glob("*.piece"):
-        start, stop = map(int, path.stem.split("-"))
-        low, high = max(start, want.start), min(stop, want.stop)
-        if low < high:
-            parts[low] = torch.load(path)[low - start : high - start]
-    return torch.cat([parts[low] for low in sorted(parts)])
-
-
-written, read = launch(write_piece, world_size=4), launch(read_pieces, world_size=3)
-assert torch.equal(torch.cat(read), torch.arange(LENGTH))
-
-fig, ax = figures.subplots(figsize=(5.6, 2.6))
-figures.draw_placement(ax, written, [*read, None])
-ax.set_title("Four ranks write, and three read what overlaps their part")
-figures.show(fig, alt="Four ranks hold three numbers each. Afterwards three ranks hold four each.")
-
-# %%
-# *Distributed Checkpoint*, DCP, does this for every tensor of a model, in any number of dimensions.
-# It needs no help to place a shard, because a ``DTensor`` knows its own position.
-#
 # The run to reproduce
 # --------------------
 # One process trains our transformer without a break. The other runs will stop halfway. ``fit``
 # gives each rank its part of the batch, or with ``split=False`` the whole.
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+from torch.testing import assert_close
+
+from everyrank import current_device, figures, launch, record, span, tiny
 
 N, STOP, STEPS = 4, 3, 6
 inputs, targets = tiny.text_batches(STEPS, batch_size=8, length=16)
@@ -82,13 +38,13 @@ def make_model(seed: int = 0) -> tiny.Transformer:
     return tiny.Transformer(width=128, depth=2, length=16)
 
 
-def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module) -> Optimizer:
     # With the default eps, Adam magnifies rounding errors. And foreach can't mix DTensors with
     # plain tensors, as one of our layouts does.
-    return torch.optim.Adam(model.parameters(), lr=3e-3, eps=1e-5, foreach=False)
+    return Adam(model.parameters(), lr=3e-3, eps=1e-5, foreach=False)
 
 
-def fit(model: nn.Module, optimizer: Any, steps: range, split: bool = True) -> Tensor:
+def fit(model: nn.Module, optimizer: Optimizer, steps: range, split: bool = True) -> Tensor:
     losses, device = [], next(model.parameters()).device
     for step in steps:
         x, y = inputs[step].to(device), targets[step].to(device)
@@ -113,84 +69,73 @@ print(f"W = {W:,} bytes of weights, and twice that of Adam's averages")
 # %%
 # Saving
 # ------
-# ``get_state_dict`` returns the state of the model and the optimizer, still sharded, under the
-# names that the plain model would use. It drops the prefixes that DDP and ``torch.compile`` add
-# (:lesson:`compiled_collectives`), and files the optimizer's state by name, not by position.
-# ``dcp.save`` is a collective: every rank calls it. We add the step, which here also says where in
-# the data we are, and a version number for this dictionary's format.
+# Gathering everything on rank 0 needs the memory of the whole, and leaves one rank to do all the
+# writing. With *Distributed Checkpoint*, DCP, each rank writes its own shards, and notes where in
+# the whole tensor each starts, which a ``DTensor`` knows. Then any number of ranks can load: each
+# reads the pieces that overlap the part it wants.
+#
+# ``get_state_dict`` returns the state of the model and the optimizer, still sharded, and files the
+# optimizer's state by name, not by position. ``dcp.save`` is a collective: every rank calls it. We
+# add the step, which here also says where in the data we are, and a version number for the format.
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+scratch = tempfile.TemporaryDirectory()
+folder = Path(scratch.name)  # On several machines, this must be on a disk that they share.
+saved = folder / f"step-{STOP}"
 
-def everyone() -> Any:
+
+def everyone() -> DeviceMesh:
     return init_device_mesh(current_device().type, (dist.get_world_size(),))
 
 
-def fsdp(model: Any) -> Any:
+def fsdp(model: nn.Module) -> nn.Module:
     mesh = everyone()
     for module in [*model.blocks.values(), model]:
         fully_shard(module, mesh=mesh)
     return model
 
 
-def training_state(model: nn.Module, optimizer: Any, step: int) -> dict[str, Any]:
+def training_state(model: nn.Module, optimizer: Optimizer, step: int) -> dict:
     weights, averages = get_state_dict(model, optimizer)
     return {"version": 1, "model": weights, "optimizer": averages, "step": step}
 
 
-def owners(model: nn.Module) -> Any:
-    """For each element of one matrix, the rank that holds it. None if all ranks do."""
-    weight: Any = next(p for name, p in model.named_parameters() if "mlp.down" in name)
-    if not hasattr(weight, "to_local"):
-        return None
-    marked: Any = torch.zeros_like(weight)
-    marked.to_local().fill_(dist.get_rank())
-    return marked.full_tensor()
-
-
-def train_and_save(path: Path) -> tuple[Tensor, Tensor]:
+def train_and_save() -> tuple[dict[str, int], dict]:
     model = fsdp(make_model())
     optimizer = make_optimizer(model)
-    losses = fit(model, optimizer, range(STOP))
+    assert_close(fit(model, optimizer, range(STOP)).cpu(), unbroken[:STOP])
     with span("save"):
-        dcp.save(training_state(model, optimizer, STOP), checkpoint_id=path)
-    return losses, owners(model)
+        dcp.save(training_state(model, optimizer, STOP), checkpoint_id=saved)
+    sizes = {file.name: file.stat().st_size for file in sorted(saved.iterdir())}
+    return sizes, dcp.FileSystemReader(saved).read_metadata().state_dict_metadata
 
 
-saved = folder / f"step-{STOP}"
 with record() as timeline:
-    first_half, saved_owners = launch(train_and_save, saved, world_size=N)[0]
-assert_close(first_half, unbroken[:STOP])
-
-# %%
-# A checkpoint is a folder. The weights take :math:`W` bytes, and with Adam's averages :math:`3W`.
-# So each of the :math:`N` ranks should have written :math:`3W/N` and some headers. None of that
-# should have crossed between ranks.
-
-
-def look_inside(path: Path) -> tuple[dict[str, int], Any]:
-    sizes = {file.name: file.stat().st_size for file in sorted(path.iterdir())}
-    return sizes, dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-
-
-sizes, index = launch(look_inside, saved, world_size=1)[0]
+    sizes, index = launch(train_and_save, world_size=N)[0]
 print("Files:", *sizes)
 for chunk in index["model.blocks.0.mlp.down.weight"].chunks:
     print(f"  a piece of blocks.0.mlp.down.weight: {tuple(chunk.sizes)} at {tuple(chunk.offsets)}")
 
+# %%
+# A checkpoint is a folder. The weights take :math:`W` bytes, and with Adam's two averages
+# :math:`3W`. So each of the :math:`N` ranks should have written :math:`3W/N` and some headers, and
+# none of that should have crossed between ranks.
+
 tensors = [item for item in index.values() if getattr(item, "size", ())]  # leaves out scalars
-assert (
-    sum(c.sizes.numel() * t.properties.dtype.itemsize for t in tensors for c in t.chunks) == 3 * W
-)
+written = sum(c.sizes.numel() * t.properties.dtype.itemsize for t in tensors for c in t.chunks)
+assert written == 3 * W
 assert all(1 <= sizes[f"__{rank}_0.distcp"] / (3 * W / N) < 1.25 for rank in range(N))
 assert sum(call.bytes for call in timeline.collectives(rank=0, during="save")) < W / 4
+print(f"Each rank wrote {written // N:,} bytes of tensors.")
 
 # %%
-# The ranks exchange only lists of who writes what. ``.metadata`` is the index of the pieces, and
-# rank 0 writes it last, when all have finished. So a folder without it is a save that was cut
+# With 8 billion ``float32`` weights on 64 ranks that is 1.5 GB each, and the shared disk's
+# bandwidth sets the time. The ranks exchange only lists of who writes what. ``.metadata`` is the
+# index of the pieces, and rank 0 writes it last, so a folder without it is a save that was cut
 # short. Give every save a new folder, and delete an old one only after that: saving over your only
 # checkpoint can leave you with none.
 #
@@ -205,7 +150,7 @@ assert sum(call.bytes for call in timeline.collectives(rank=0, during="save")) <
 # come from the meta device by ``to_empty``, so that no rank ever has it whole.
 
 
-def load(model: nn.Module, optimizer: Any, path: Path) -> int:
+def load(model: nn.Module, optimizer: Optimizer, path: Path) -> int:
     state = training_state(model, optimizer, step=0)
     dcp.load(state, checkpoint_id=path)
     if state["version"] != 1:
@@ -222,52 +167,52 @@ def load(model: nn.Module, optimizer: Any, path: Path) -> int:
 # batch. The new models start from another seed, so whatever they get right comes from the
 # checkpoint.
 
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 
-def tensor_parallel(model: Any) -> Any:
+def tensor_parallel(model: nn.Module) -> nn.Module:
     plan = {"blocks.*.mlp.up": ColwiseParallel(), "blocks.*.mlp.down": RowwiseParallel()}
     return parallelize_module(model, everyone(), plan)
 
 
-class Resumed(NamedTuple):
-    losses: Tensor
-    weights: list[Tensor]
-    owners: Any
-
-
-def resume(layout: Callable[..., Any], path: Path, load: Callable[..., int] = load) -> Resumed:
+def resume(layout: Callable, path: Path, load: Callable = load) -> tuple[Tensor, list[Tensor]]:
     model = layout(make_model(seed=1).to(current_device()))
     optimizer = make_optimizer(model)
     step = load(model, optimizer, path)
     losses = fit(model, optimizer, range(step, STEPS), split=layout is not tensor_parallel)
-    weights = [p.full_tensor() if hasattr(p, "to_local") else p for p in model.parameters()]
-    return Resumed(losses, [w.detach() for w in weights], owners(model))
+    weights = [p.detach() for p in model.parameters()]
+    return losses, [w.full_tensor() if isinstance(w, DTensor) else w for w in weights]
 
 
-def assert_unbroken(result: Resumed) -> None:
-    assert_close(result.losses, unbroken[STOP:])
-    assert_close(result.weights, list(reference.parameters()), rtol=0, atol=1e-4)
+def assert_unbroken(losses: Tensor, weights: list[Tensor]) -> None:
+    assert_close(losses, unbroken[STOP:])
+    assert_close(weights, list(reference.parameters()), rtol=0, atol=1e-4)
 
 
-layouts: dict[str, Any] = {
-    "FSDP": fsdp,
-    "DDP": DistributedDataParallel,
-    "tensor parallel": tensor_parallel,
-}
+layouts = {"FSDP": fsdp, "DDP": DistributedDataParallel, "tensor parallel": tensor_parallel}
 ranks = launch(lambda: {name: resume(layouts[name], saved) for name in layouts}, world_size=2)
 for name in layouts:
     for results in ranks:
-        assert_unbroken(results[name])
+        assert_unbroken(*results[name])
     print(f"{name} on 2 ranks: the losses and final weights of the unbroken run")
 
 # %%
 # Here is who held one matrix when it was saved, and after two of the loads.
 
-# sphinx_gallery_thumbnail_number = 2
-panels = {"saved: FSDP": saved_owners}
-panels |= {f"loaded: {name}": ranks[0][name].owners for name in ("FSDP", "tensor parallel")}
+
+def owners(layout: Callable) -> Tensor:
+    marked = torch.zeros_like(layout(make_model().to(current_device())).blocks["0"].mlp.down.weight)
+    marked.to_local().fill_(dist.get_rank())
+    return marked.full_tensor()
+
+
+panels = {
+    "saved: FSDP": launch(owners, fsdp, world_size=N)[0],
+    "loaded: FSDP": launch(owners, fsdp, world_size=2)[0],
+    "loaded: tensor parallel": launch(owners, tensor_parallel, world_size=2)[0],
+}
 fig, axes = figures.subplots(1, 3, figsize=(6.4, 2.4), sharex=True, sharey=True)
 for ax, (title, held_by) in zip(axes, panels.items(), strict=True):
     for rank in held_by.unique().int().tolist():
@@ -299,7 +244,7 @@ figures.show(
 # the first loss after resuming be wrong?
 
 
-def load_as_on_one_device(model: nn.Module, optimizer: Any, path: Path) -> int:
+def load_as_on_one_device(model: nn.Module, optimizer: Optimizer, path: Path) -> int:
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 0}
     dcp.load(state, checkpoint_id=path)
     model.load_state_dict(state["model"])
@@ -308,20 +253,23 @@ def load_as_on_one_device(model: nn.Module, optimizer: Any, path: Path) -> int:
     return state["step"]
 
 
-forgetful = launch(resume, fsdp, saved, load_as_on_one_device, world_size=2)[0]
-assert_close(forgetful.losses[0], unbroken[STOP])
-assert (forgetful.losses[1:] - unbroken[STOP + 1 :]).abs().max() > 1e-3
+forgetful, _ = launch(resume, fsdp, saved, load_as_on_one_device, world_size=2)[0]
+gaps = forgetful - unbroken[STOP:]
+assert_close(forgetful[0], unbroken[STOP])
+assert gaps[1:].abs().max() > 1e-3
 
-fig, ax = figures.subplots()
+# %%
+
 later = range(STOP + 1, STEPS + 1)
-for label, style, result in [("with", "o-", ranks[0]["FSDP"]), ("without", "x--", forgetful)]:
-    gap = result.losses - unbroken[STOP:]
-    ax.plot(later, gap, style, color="0.15", markersize=8, label=f"{label} Adam's state")
-ax.set(xlabel="step", xticks=later, ylabel="loss minus the unbroken run's (nats)")
-ax.set_title("Lost optimizer state shows only from the second step on")
-ax.legend(frameon=False)
-figures.show(
-    fig,
+figures.show_curves(
+    {
+        "with Adam's state": (later, ranks[0]["FSDP"][0] - unbroken[STOP:]),
+        "without": (later, gaps),
+    },
+    xlabel="step",
+    xticks=later,
+    ylabel="loss minus the unbroken run's (nats)",
+    title="Lost optimizer state shows only from the second step on",
     alt="Difference from the unbroken run's loss, after resuming. With Adam's state it stays at "
     "zero. Without, it is zero at the first step and then departs.",
 )
@@ -343,19 +291,19 @@ figures.show(
 def save_in_background(path: Path) -> Tensor:
     kinds = sorted({"cpu", current_device().type})
     backends = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in kinds)
-    group: Any = dist.new_group(backend=backends)
+    group = dist.new_group(backend=backends)
     model = fsdp(make_model())
     optimizer = make_optimizer(model)
     fit(model, optimizer, range(STOP))
     state = training_state(model, optimizer, STOP)
-    saving: Any = dcp.async_save(state, checkpoint_id=path, process_group=group)
+    saving = dcp.async_save(state, checkpoint_id=path, process_group=group)
     losses = fit(model, optimizer, range(STOP, STEPS))
     saving.result()
     return losses
 
 
 assert_close(launch(save_in_background, folder / "async", world_size=2)[0], unbroken[STOP:])
-assert_unbroken(launch(resume, fsdp, folder / "async", world_size=2)[0])
+assert_unbroken(*launch(resume, fsdp, folder / "async", world_size=2)[0])
 print("Training went on, and the checkpoint has the state from the moment of the call.")
 
 # %%
@@ -367,7 +315,8 @@ print("Training went on, and the checkpoint has the state from the moment of the
 # Whoever uses the model wants one file that needs no ranks. ``dcp_to_torch_save`` converts a folder
 # in one process, with memory for all of it, optimizer included. A running job can instead gather
 # just the weights: with ``full_state_dict`` and ``cpu_offload``, rank 0 gets them whole, in CPU
-# memory, and the others get nothing.
+# memory, and the others get nothing. (If every rank has the whole model, you need none of this:
+# ``torch.save`` on rank 0 is enough.)
 
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -375,26 +324,22 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
-def export_from_job() -> int:
+def export() -> int:
     model = fsdp(make_model(seed=1))
     load(model, make_optimizer(model), saved)
     weights = get_model_state_dict(model, options=WHOLE)  # on every rank
     if dist.get_rank() == 0:
         torch.save(weights, folder / "weights.pt")
+        dcp_to_torch_save(saved, folder / "everything.pt")  # The other way.
+        assert_close(torch.load(folder / "everything.pt")["model"], weights, rtol=0, atol=0)
+
+        plain = make_model(seed=1)
+        plain.load_state_dict(torch.load(folder / "weights.pt"))
+        assert_close(tiny.loss(plain(inputs[STOP]), targets[STOP]), unbroken[STOP])
     return len(weights)
 
 
-def convert_and_use() -> Tensor:
-    dcp_to_torch_save(saved, folder / "everything.pt")
-    weights = torch.load(folder / "weights.pt")
-    assert_close(torch.load(folder / "everything.pt")["model"], weights, rtol=0, atol=0)
-    model = make_model(seed=1)
-    model.load_state_dict(weights)
-    return tiny.loss(model(inputs[STOP]), targets[STOP]).detach()
-
-
-assert launch(export_from_job, world_size=2) == [len(reference.state_dict()), 0]
-assert_close(launch(convert_and_use, world_size=1)[0], unbroken[STOP])
+assert launch(export, world_size=2) == [len(reference.state_dict()), 0]
 print("Both files have the same weights, and a plain model gets the next loss from them.")
 scratch.cleanup()
 
@@ -402,15 +347,28 @@ scratch.cleanup()
 # Since only rank 0 gets the weights, it is tempting to move ``get_model_state_dict`` under the
 # ``if``. But it all-gathers, and the other ranks would never join in: :lesson:`hangs` shows that.
 #
-# Takeaways
-# ---------
-# - If every rank has the whole model, ``torch.save`` on rank 0 is enough. Once it is sharded,
-#   resume from DCP, and export one file for others.
-# - With FSDP and Adam, each rank writes :math:`3W/N`, and no weights cross between ranks. On a
-#   cluster, the shared disk's bandwidth sets the time.
-# - Save and load through ``get_state_dict`` and ``set_state_dict``, on every rank. The number of
-#   ranks and the parallelism may then change.
-# - A load fills only what the template has. Test it by comparing two or more steps.
+# It also returns the plain model's keys, whatever the wrappers. DDP holds your model as ``module``,
+# and ``torch.compile(model)`` holds it as ``_orig_mod``, so ``state_dict()`` has those in its keys.
+
+
+def keys() -> tuple[list[str], list[str]]:
+    model = make_model().to(current_device())
+    model.blocks["0"] = torch.compile(model.blocks["0"], backend="aot_eager")
+    model.blocks["1"].compile(backend="aot_eager")  # In place, with no wrapper.
+    wrapped = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+    return list(wrapped.state_dict()), list(get_model_state_dict(wrapped))
+
+
+raw, clean = launch(keys)[0]
+assert sorted(clean) == sorted(reference.state_dict()) and not set(raw) & set(clean)
+renamed = [key.replace("_orig_mod.", "").removeprefix("module.") for key in raw]
+assert renamed == list(reference.state_dict())
+print(*(key for key in raw if "mlp.up" in key), sep="\n")
+
+# %%
+# A plain model refuses those with ``Missing key(s) in state_dict``, or with ``strict=False`` leaves
+# its weights as they were. ``_orig_mod.`` can be in the middle of a key, where stripping a prefix
+# won't find it. To rescue such a file, rename its keys as we did.
 #
 # Next, :lesson:`putting_it_together` combines three kinds of parallelism, and shows the one option
 # that a pipeline's checkpoint needs.
@@ -420,6 +378,8 @@ scratch.cleanup()
 # Each rank has its own random number generator, for dropout or augmentation. Save and restore it
 # with DCP, for the same number of ranks. ``generator.get_state()`` is a plain tensor, and
 # ``set_state`` takes one. Think about what DCP must assume of a tensor that isn't a ``DTensor``.
+
+from everyrank import check
 
 
 def save_generator(generator: torch.Generator, path: str) -> None:
@@ -431,15 +391,17 @@ def load_generator(generator: torch.Generator, path: str) -> None:
 
 
 # %%
-# The check seeds each rank differently, and compares what it draws after saving and after loading.
+# The check seeds each rank differently and draws a little. Then it compares what comes next.
 
 
 def test_generators(path: str) -> None:
     generator, restored = torch.Generator().manual_seed(dist.get_rank()), torch.Generator()
+    torch.rand(5, generator=generator)
     save_generator(generator, path)
     load_generator(restored, path)
     expected, drawn = (torch.rand(4, generator=g) for g in (generator, restored))
     assert torch.equal(drawn, expected), "the restored generator doesn't go on as this rank's did"
+    assert Path(path, ".metadata").exists(), "the folder holds no distributed checkpoint"
 
 
 with tempfile.TemporaryDirectory() as path:
