@@ -7,7 +7,7 @@ apply them, which rank gets which data, and how do you know that the result is s
 that one process would have trained?
 
 You will train a transformer with pipeline, data and tensor parallelism on one mesh of eight ranks,
-resume its checkpoint on four, and generate text from it on one. Read :lesson:`fsdp`,
+resume its checkpoint on four, and load the result into a plain model. Read :lesson:`fsdp`,
 :lesson:`tensor_parallel`, :lesson:`pipeline_parallel` and :lesson:`sharded_checkpoints` first.
 """
 
@@ -22,9 +22,6 @@ resume its checkpoint on four, and generate text from it on one. Read :lesson:`f
 # than one process, and over many steps Adam magnifies the rounding. In ``float32`` we would need a
 # tolerance loose enough to hide a small bug.
 
-import math
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -34,7 +31,7 @@ from everyrank import current_device, figures, launch, record, span, tiny
 
 L, M = 2, 2  # Blocks and micro-batches.
 BATCH, TOKENS, WIDTH = 16, 32, 48
-STEPS, SAVE_AT, LIMIT = 40, 6, 0.5
+STEPS, SAVE_AT, LIMIT = 20, 6, 0.5
 inputs, targets = tiny.text_batches(STEPS, BATCH, TOKENS)
 
 
@@ -46,9 +43,6 @@ def make_model(seed: int = 0) -> tiny.Transformer:
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.01)
 
-
-threads = torch.get_num_threads()
-torch.set_num_threads(1)  # For so small a model, more threads only wait for each other.
 
 reference = make_model()
 optimizer, rows = make_optimizer(reference), []
@@ -78,7 +72,8 @@ assert expected[:SAVE_AT, 1].max() > LIMIT  # Otherwise the clipping would go un
 #
 # The order in which you apply them matters. Cut out the stage first, so that no rank spends
 # anything on layers that it won't keep. Split the matrices next. Apply FSDP last, so that it shards
-# this rank's part of each matrix, and gathers only that part before the layer runs.
+# this rank's part of each matrix, and gathers only that part before the layer runs. We assume
+# that no weight is tied across stages: its two copies would drift apart.
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -136,7 +131,7 @@ def parallelize(model: tiny.Transformer, mesh: DeviceMesh) -> None:
 
 
 def clip(model: nn.Module, mesh: DeviceMesh) -> torch.Tensor:
-    gradients: list[Any] = [p.grad for p in model.parameters()]
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
     square = torch.zeros((), dtype=torch.float64, device=current_device())
     tp_size = mesh["tp"].size()
     for gradient in gradients:
@@ -172,7 +167,7 @@ def save(model: nn.Module, optimizer: torch.optim.Optimizer, step: int, folder: 
 
 def load(model: nn.Module, optimizer: torch.optim.Optimizer, folder: str) -> int:
     weights, moments = get_state_dict(model, optimizer, options=FLAT)
-    state: dict[str, Any] = {"model": weights, "optimizer": moments, "step": 0}
+    state = {"model": weights, "optimizer": moments, "step": 0}
     dcp.load(state, checkpoint_id=folder)
     weights, moments = state["model"], state["optimizer"]
     set_state_dict(
@@ -185,8 +180,14 @@ def load(model: nn.Module, optimizer: torch.optim.Optimizer, folder: str) -> int
 # The training loop
 # -----------------
 # A rank chooses its samples, which are rows of the global batch, by its ``"dp"`` coordinate alone.
-# The schedule then splits them into micro-batches, and holds FSDP's reduce-scatters back until the
-# last one is done. Only the last stage has a loss. The others report zero.
+# ``DistributedSampler`` goes by the global rank by default, which makes the second silent
+# mistake of :lesson:`tensor_parallel`: the ranks of a ``"tp"`` group get different data, and their
+# copies of the unsplit layers drift apart. Give it ``num_replicas=mesh["dp"].size()`` and
+# ``rank=mesh.get_local_rank("dp")``. That also keeps the last stage's targets in step with the
+# first stage's inputs.
+#
+# The schedule splits a rank's samples into micro-batches, and holds FSDP's reduce-scatters back
+# until the last one is done. Only the last stage has a loss. The others report zero.
 
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
@@ -217,8 +218,8 @@ def train(
         log.append([sum(loss.item() for loss in losses) / M, norm.item()])
 
     save(model, optimizer, until, save_to)
-    shards: list[Any] = list(model.parameters())
-    return torch.tensor(log, dtype=torch.float64), sum(p.to_local().nbytes for p in shards)
+    held = sum(p.to_local().nbytes for p in model.parameters())
+    return torch.tensor(log, dtype=torch.float64), held
 
 
 # %%
@@ -249,21 +250,10 @@ print(f"{SAVE_AT} steps on {len(on_eight)} ranks: the losses and gradient norms 
 # %%
 # Who holds what, and who talks to whom
 # -------------------------------------
-# The costs of the three kinds compose. There are :math:`L` blocks and :math:`M` micro-batches. Let
-# :math:`A` be the bytes of one block's input for the global batch, and write :math:`P`, :math:`D`
-# and :math:`T` for the sizes of ``"pp"``, ``"dp"`` and ``"tp"``. A rank works on :math:`A/D` of the
-# activations, and computes with :math:`S` bytes of weights: its stage, with the blocks' matrices
-# divided by :math:`T`. Between steps it holds :math:`S/D` of weights, which nears :math:`W/(PDT)`
-# when the blocks are most of a model's :math:`W` bytes. Apart from the one number that clipping
-# needs, in one step it takes part in:
-#
-# - along ``"tp"``, four all-reduces for each of its blocks and each micro-batch, which come to
-#   :math:`4 (L/P) A/D`;
-# - along ``"dp"``, all-gathers of :math:`S` and reduce-scatters of :math:`S`, whatever :math:`M`
-#   is;
-# - along ``"pp"``, sends of :math:`A/D` to each neighbouring stage.
-#
-# We check that on every rank, in the second step, since the first also finds the stages' shapes.
+# The costs of the three kinds compose. Call the weights that a rank computes with its *share*: its
+# stage, with the blocks' matrices divided by :math:`N_\text{tp}`. Between steps FSDP divides that
+# by :math:`N_\text{dp}`. So when the blocks are most of a model's :math:`W` bytes, each of
+# :math:`N` ranks holds nearly :math:`W/N`. Here the embeddings and the head add to that.
 
 
 def size(*modules: nn.Module) -> int:
@@ -274,27 +264,40 @@ A, W = BATCH * TOKENS * WIDTH * 8, size(reference)
 matrices = size(*(m for m in reference.blocks.modules() if isinstance(m, nn.Linear)))
 in_blocks = (matrices // TP + size(reference.blocks) - matrices) // PP
 ends = [size(reference.embed), size(reference.norm, reference.head)]
-grid = torch.arange(PP * DP * TP).view(PP, DP, TP)
+shares = [in_blocks + end for end in ends]  # By stage.
 
-print(f"W is {W:,} bytes, and A is {A:,}.")
 for rank, (_, held) in enumerate(on_eight):
+    assert held == shares[rank // (DP * TP)] // DP
+print(f"W = {W:,} and A = {A:,} bytes.")
+print(f"Rank 0 has a share of {shares[0]:,} bytes, and holds {on_eight[0][1] / W:.2f} W.")
+
+# %%
+# :math:`A` is the bytes that enter a block for the global batch, so a rank works on
+# :math:`A/N_\text{dp}`. Apart from the one number that clipping needs, a step has these calls:
+#
+# - Along ``"tp"``, the four all-reduces of :lesson:`tensor_parallel`, for each of the stage's
+#   :math:`L/N_\text{pp}` blocks. Over all micro-batches, each comes to :math:`A/N_\text{dp}`.
+# - Along ``"dp"``, the share is all-gathered once and reduce-scattered once, however many
+#   micro-batches there are.
+# - Along ``"pp"``, :math:`A/N_\text{dp}` goes to each neighbouring stage.
+#
+# We check that on every rank, in the second step, since the first also finds the stages' shapes.
+
+grid = torch.arange(PP * DP * TP).view(PP, DP, TP)
+for rank in range(PP * DP * TP):
     p, d, t = rank // (DP * TP), rank // TP % DP, rank % TP
-    S = in_blocks + ends[p]
-    assert held == S // DP
     costs = {
         "all_reduce": (grid[p, d, :], 4 * (L // PP) * A // DP),
-        "all_gather": (grid[p, :, t], S),
-        "reduce_scatter": (grid[p, :, t], S),
+        "all_gather": (grid[p, :, t], shares[p]),
+        "reduce_scatter": (grid[p, :, t], shares[p]),
         "send": (grid[:, d, t], A // DP),
         "recv": (grid[:, d, t], A // DP),
     }
     assert {c.name for c in timeline.collectives(rank=rank, during="step 1")} == set(costs)
-    if rank == 0:
-        print(f"Rank 0 holds {held / W:.2f} W. In one step it calls:")
     for name, (group, total) in costs.items():
         calls = timeline.collectives(name, rank=rank, during="step 1")
         assert {call.group for call in calls} == {tuple(group.tolist())}
-        assert sum(call.bytes for call in calls) == total, (rank, name, calls, total)
+        assert sum(call.bytes for call in calls) == total
         if rank == 0:
             print(f"{name:>16} {len(calls):2} times among {group.tolist()}: {total:9,} bytes")
 
@@ -350,62 +353,25 @@ assert_close(measured, expected)
 print(f"{STEPS - SAVE_AT} more steps on {len(on_four)} ranks: still those of one process.")
 
 # %%
-# How much has it learned? Two tables of counts give a scale: one guesses a character from how
-# common it is, and the other from the single character before it.
 
-passages = tiny.text_batches(1, 8192, TOKENS, seed=1)
-pairs = (passages[0] * tiny.VOCABULARY + passages[1]).flatten()
-
-
-def entropy(symbols: torch.Tensor) -> float:
-    return torch.special.entr(symbols.bincount() / len(symbols)).sum().item()
-
-
-baselines = {
-    "a blind guess": math.log(tiny.VOCABULARY),
-    "counts of characters": entropy(passages[1].flatten()),
-    "counts of pairs": entropy(pairs) - entropy(passages[0].flatten()),
-}
-last_losses = measured[-20:, 0].mean()
-assert baselines["counts of pairs"] < last_losses < baselines["counts of characters"]
-
-fig, ax = figures.subplots(figsize=(6.4, 3.6))
 steps = torch.arange(STEPS)
-ax.plot(steps, expected[:, 0], color="0.3", lw=1, label="one process")
-ax.plot(steps[:SAVE_AT], measured[:SAVE_AT, 0], "o", ms=4, label="eight ranks")
-ax.plot(steps[SAVE_AT:], measured[SAVE_AT:, 0], "s", ms=4, label="four ranks, resumed")
-for label, level in baselines.items():
-    ax.axhline(level, color="0.5", ls=":", lw=1)
-    ax.text(1.01, level, label, transform=ax.get_yaxis_transform(), va="center", size=9)
-ax.set(xlabel="step", ylabel="loss (nats per character)", title="Three runs, one curve")
-ax.grid(False)
-ax.legend(loc="center right", bbox_to_anchor=(1, 0.68))
-figures.show(
-    fig,
-    alt="The losses of eight ranks, and then of four, lie on the curve of one process. It falls "
-    "from a blind guess, passes the counts of characters, and stays short of the counts of pairs.",
+figures.show_curves(
+    {
+        "one process": expected[:, 0],
+        "eight ranks": (steps[:SAVE_AT], measured[:SAVE_AT, 0]),
+        "four ranks, resumed": (steps[SAVE_AT:], measured[SAVE_AT:, 0]),
+    },
+    reference="one process",
+    xlabel="step",
+    xticks=range(0, STEPS, 5),
+    ylabel="loss (nats per character)",
+    title="Three runs, one curve",
+    alt="The losses of eight ranks, and then of four, lie on the falling curve of one process.",
 )
 
 # %%
-# Generate on one
-# ---------------
-# The last checkpoint loads into the plain model, which knows nothing of stages or shards. We ask
-# for the weights alone, so the optimizer's state is never read. Then we sample one character at a
-# time.
-
-import textwrap
-
-PROMPT = "The value of "
-
-
-@torch.no_grad()
-def generate(model: nn.Module, count: int = 150) -> str:
-    tokens, generator = tiny.encode(PROMPT), torch.Generator().manual_seed(0)
-    for _ in range(count):
-        logits = model(tokens[None, -TOKENS:])[0, -1]
-        choice = torch.multinomial((logits / 0.7).softmax(dim=0), 1, generator=generator)
-        tokens = torch.cat([tokens, choice])
-    return tiny.decode(tokens)
+# The last checkpoint also loads into the plain model, which knows nothing of stages or shards. We
+# ask for the weights alone, so the optimizer's state is never read.
 
 
 def read_weights(path: str) -> dict[str, torch.Tensor]:
@@ -414,67 +380,13 @@ def read_weights(path: str) -> dict[str, torch.Tensor]:
     return weights
 
 
-trained = make_model(seed=123)
-trained.load_state_dict(launch(read_weights, final, world_size=1)[0])
-folder.cleanup()
-assert_close(trained.state_dict(), reference.state_dict())
-samples = {"Before training": generate(make_model()), "From the checkpoint": generate(trained)}
-torch.set_num_threads(threads)
+assert_close(launch(read_weights, final, world_size=1)[0], reference.state_dict())
 print("The checkpoint has the weights of one process.")
-print(f"It has {W // 8:,} parameters, and has read {inputs.numel():,} characters.")
-
-fig, axes = figures.subplots(2, 1, figsize=(6.4, 2.3))
-for ax, (title, text) in zip(axes, samples.items(), strict=True):
-    shown = "".join(c if c.isprintable() else "\N{MIDDLE DOT}" for c in text)
-    ax.text(0, 0.95, textwrap.fill(shown, 66), va="top", family="monospace", parse_math=False)
-    ax.set_title(title)
-    ax.axis("off")
-figures.show(
-    fig,
-    alt="Two samples of text. Before training it is random symbols. From the checkpoint it is "
-    "mostly lower-case letters in groups the size of words, few of which are words.",
-)
+folder.cleanup()
 
 # %%
-# That is not English, and it could not be: the model has read only a few pages. It has learned
-# which characters are common, and a little of which tends to follow which. By its loss, it is still
-# worse than the table of pairs. What we have shown is that the parallel program is *right*, and the
-# time to show that is before you pay for a long run.
-#
-# The mistake: data by global rank
-# --------------------------------
-# With DDP, every rank takes different rows, and ``DistributedSampler`` assumes so by default. On a
-# mesh, that default makes the second mistake of :lesson:`tensor_parallel`: the ranks of a ``"tp"``
-# group get different data. Two ranks are enough to see it.
-
-
-def first_gradient(by_global_rank: bool) -> torch.Tensor:
-    mesh, model = make_mesh((1, 1, 2)), make_model()
-    parallelize(model, mesh)
-    index, parts = mesh.get_local_rank("dp"), mesh["dp"].size()
-    if by_global_rank:
-        index, parts = dist.get_rank(), dist.get_world_size()
-    x, y = (t[0].chunk(parts)[index].to(current_device()) for t in (inputs, targets))
-    tiny.loss(model(x), y).backward()
-    gradient: Any = model.get_parameter("head.weight").grad
-    return gradient.full_tensor()
-
-
-def both_ways() -> list[torch.Tensor]:
-    return [first_gradient(by_global_rank) for by_global_rank in (False, True)]
-
-
-(right_0, wrong_0), (right_1, wrong_1) = launch(both_ways, world_size=2)
-assert_close(right_0, right_1)
-assert not torch.allclose(wrong_0, wrong_1, atol=1e-4)
-assert not torch.allclose((wrong_0 + wrong_1) / 2, right_0, atol=1e-4)
-print("Rows by the dp coordinate: both copies of the output layer get the same gradient.")
-print("Rows by global rank: no error, but the copies get different ones.")
-
-# %%
-# The cure is to give the sampler ``num_replicas=mesh["dp"].size()`` and
-# ``rank=mesh.get_local_rank("dp")``. That also keeps the last stage's targets in step with the
-# first stage's inputs.
+# The model has read only a few pages, and is of no use. What we have shown is that the parallel
+# program is *right*, and the time to show that is before you pay for a long run.
 #
 # When to combine them
 # --------------------
@@ -493,13 +405,15 @@ print("Rows by global rank: no error, but the copies get different ones.")
 #
 # That ends this part. :doc:`/parallelism` puts the methods and their costs side by side, and
 # :doc:`/finetune` applies FSDP and sharded checkpoints to a pretrained model and your own text. The
-# last part of the course, on what goes wrong in real jobs, begins with :lesson:`hangs`.
+# next part of the course, on what goes wrong in real jobs, begins with :lesson:`hangs`.
 #
 # Exercise
 # --------
 # We averaged the losses after ``launch`` had returned. A real job needs the loss while it runs, and
 # on every rank, if all are to stop early together. Write that. A rank of the last stage has the sum
 # of its tokens' losses and their number, which padding makes unequal. The others have zeros.
+
+import math
 
 from everyrank import check
 
@@ -515,7 +429,7 @@ def mean_loss(total: float, tokens: int, mesh: DeviceMesh) -> float:
 
 def test_mean_loss() -> None:
     mesh = make_mesh((2, 2, 2))
-    halves = [(30.0, 10), (30.0, 30)]
+    halves = [(40.0, 10), (20.0, 30)]
     total, tokens = halves[mesh.get_local_rank("dp")] if mesh.get_local_rank("pp") else (0.0, 0)
     got = mean_loss(total, tokens, mesh)
     assert math.isclose(got, 1.5), f"the loss is {got:.3g}, but 60 over 40 tokens is 1.5"
