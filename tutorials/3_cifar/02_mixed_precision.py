@@ -5,10 +5,9 @@ Mixed precision
 Sixteen-bit numbers halve the memory of activations and, on an accelerator, multiply matrices
 several times faster. What do they break, and what must the ranks agree on to repair it?
 
-You will watch gradients vanish in float16, rescue them with a loss scaler of your own, and match it
-against PyTorch's. Then one rank overflows, and you will see why that is harmless under DDP and
-corrupts a run whose gradients are sharded. Read :lesson:`ddp_basics` and :lesson:`collectives`
-first.
+You will watch gradients vanish in float16, and rescue them with ``GradScaler``. Then one rank
+overflows, which is harmless under DDP and corrupts a run whose gradients are sharded. Read
+:lesson:`ddp_basics` and :lesson:`collectives` first.
 """
 
 # %%
@@ -17,25 +16,22 @@ first.
 # A floating-point number has a sign, an *exponent*, which sets its range, and a *fraction*, which
 # sets its precision. float16 has 5 bits of exponent and 10 of fraction. bfloat16 keeps the 8
 # exponent bits of float32, which leaves 7 for the fraction.
+#
+# A number too small for its format becomes zero, which is *underflow*. One too large becomes
+# infinity, which is *overflow*. And a change of less than half the gap between neighbouring
+# numbers is rounded away. Predict what a thousand updates of 0.0001 do to a weight of 1.
 
 import torch
 
-print(f"{'':16}{'smallest':>10}{'largest':>10}{'gap at 1':>10}")
-for dtype in (torch.float32, torch.float16, torch.bfloat16):
-    info = torch.finfo(dtype)
-    print(f"{dtype!s:16}{info.smallest_normal * info.eps:10.1e}{info.max:10.1e}{info.eps:10.1e}")
-
-# %%
-# A number too small for its format becomes zero, which is *underflow*. One too large becomes
-# infinity, which is *overflow*. And a change of less than half the gap between neighbouring
-# numbers is rounded away. Predict what a thousand small updates do to a weight in each format.
-
+print(f"{'':16}{'smallest':>10}{'largest':>10}{'gap at 1':>10}{'weight':>8}")
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     weight = torch.ones((), dtype=dtype)
     for _ in range(1000):
         weight += 1e-4
-    print(f"{dtype!s:16}1 + 1000 * 0.0001 = {weight:.2f}")
     assert (weight == 1) == (dtype != torch.float32)
+    info = torch.finfo(dtype)
+    smallest = info.smallest_normal * info.eps
+    print(f"{dtype!s:16}{smallest:10.1e}{info.max:10.1e}{info.eps:10.1e}{weight:8.2f}")
 
 # %%
 # Autocast
@@ -47,11 +43,11 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
 #
 # Many CPUs only emulate 16-bit arithmetic, slowly, so our model is tiny and we time nothing.
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from everyrank import current_device, figures, launch
+from everyrank import check, current_device, figures, launch, record
 
 torch.manual_seed(0)
 inputs = torch.randn(40, 64, 16)  # (steps, batch, features)
@@ -63,7 +59,7 @@ def make_model() -> nn.Sequential:
     return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 10))
 
 
-def loss_in(dtype: torch.dtype, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+def loss_in(dtype: torch.dtype, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
         return cross_entropy(model(x), y)
 
@@ -74,8 +70,7 @@ with torch.autocast("cpu", torch.float16):
     loss = cross_entropy(logits, labels[0])
 loss.backward()
 
-first = model.get_parameter("0.weight")
-assert first.grad is not None
+first = model[0].weight
 assert logits.dtype == torch.float16
 assert first.dtype == loss.dtype == first.grad.dtype == torch.float32
 print(f"weight {first.dtype}, logits {logits.dtype}, loss {loss.dtype}, grad {first.grad.dtype}")
@@ -91,7 +86,7 @@ print(f"weight {first.dtype}, logits {logits.dtype}, loss {loss.dtype}, grad {fi
 SHARE = 64 / 2**22  # Our 64 samples, in a batch of about four million.
 
 
-def hidden_gradient(dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
+def hidden_gradient(dtype: torch.dtype, scale: float = 1.0) -> Tensor:
     model = make_model()
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         hidden = model[:2](inputs[0])
@@ -113,28 +108,25 @@ print("In float32 no element of this gradient is zero. In float16, most are.")
 # two changes only the exponent, so it adds no rounding of its own. Which one should it be?
 
 
-def error(value: torch.Tensor, truth: torch.Tensor) -> float:
+def error(value: Tensor, truth: Tensor) -> float:
     return ((value - truth).norm() / truth.norm()).item()
 
 
-powers = torch.arange(45)
-errors = {
-    dtype: torch.tensor([error(hidden_gradient(dtype, 2.0**p), exact) for p in powers.tolist()])
+fp16, bf16 = (
+    torch.tensor([error(hidden_gradient(dtype, 2.0**power), exact) for power in range(45)])
     for dtype in (torch.float16, torch.bfloat16)
-}
-fp16, bf16 = errors.values()
+)
 assert fp16[0] > 0.5 and fp16[16] < bf16[16] < 0.01 and not fp16[-1].isfinite()
 assert_close(bf16, bf16[0].expand_as(bf16))
 
-fig, ax = figures.subplots()
-ax.semilogy(powers, fp16, color="black", marker=".", label="float16")
-ax.semilogy(powers, bf16, color="black", linestyle="--", label="bfloat16")
-ax.axvspan(powers[fp16.isfinite()].max() + 0.5, 44, color="gray", alpha=0.3, label="overflow")
-ax.set(xlabel="loss scale (power of two)", ylabel="relative error of the gradient", xlim=(0, 44))
-ax.set_title("float16 needs the right scale; bfloat16 needs none")
-ax.legend(loc="upper center")
-figures.show(
-    fig,
+# %%
+
+figures.show_curves(
+    {"float16, until it overflows": fp16, "bfloat16": bf16},
+    xlabel="loss scale (power of two)",
+    ylabel="relative error of the gradient",
+    yscale="log",
+    title="float16 needs the right scale; bfloat16 needs none",
     alt="Gradient error against loss scale. The error of float16 falls from near 1 to a floor, "
     "stays there, and ends in overflow. That of bfloat16 is a flat line above that floor.",
 )
@@ -143,96 +135,73 @@ figures.show(
 # With a good scale, float16 is the more precise of the two. bfloat16 is coarser, but it has the
 # range of float32 and needs no scale, which is why it is the usual choice on hardware that has it.
 #
-# Finding the scale
-# -----------------
+# GradScaler finds the scale
+# --------------------------
 # Any scale on the flat part of that curve will do, but the flat part moves as the gradients do, and
-# only its upper end shows itself, by an overflow. So stay just below that: after an overflow, skip
-# the step and halve the scale; after some good steps, double it. PyTorch's default is to wait 2,000
-# steps before doubling. We wait three, to see it happen.
+# only its upper end shows itself, by an overflow. So ``torch.amp.GradScaler`` stays just below it.
+# ``step`` unscales the gradients, and skips the update unless all are finite. ``update`` halves the
+# scale after a skip, and doubles it after 2,000 good steps. We wait only three, to see it happen.
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-Weights = dict[str, torch.Tensor]
 FIRST_SCALE, PATIENCE, RATE = 2.0**16, 3, 0.5
 
 
-def my_batches() -> list[tuple[torch.Tensor, torch.Tensor]]:
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    xs, ys = (t.chunk(world_size, dim=1)[rank].to(current_device()) for t in (inputs, labels))
-    return list(zip(xs, ys, strict=True))
+def my_share(batches: Tensor) -> Tensor:
+    return batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(current_device())
 
 
-def scale_by_hand() -> tuple[list[float], Weights]:
-    ddp = DistributedDataParallel(make_model().to(current_device()))
-    optimizer = torch.optim.SGD(ddp.parameters(), lr=RATE)
-    scale, good_steps, scales = FIRST_SCALE, 0, []
-    for x, y in my_batches():
-        optimizer.zero_grad()
-        (loss_in(torch.float16, ddp, x, y) * scale).backward()
-        gradients = [p.grad.div_(scale) for p in ddp.parameters() if p.grad is not None]
-        if all(gradient.isfinite().all() for gradient in gradients):
-            optimizer.step()
-            good_steps += 1
-            if good_steps == PATIENCE:
-                scale, good_steps = scale * 2, 0
-        else:
-            scale, good_steps = scale / 2, 0
-        scales.append(scale)
-    return scales, ddp.module.state_dict()
-
-
-# %%
-# ``torch.amp.GradScaler`` is the same logic. ``step`` unscales, checks and perhaps steps, and
-# ``update`` moves the scale. Both should equal one float32 process that leaves out the same
-# batches, up to the rounding of float16.
-
-
-def scale_with_pytorch() -> tuple[list[float], Weights]:
+def train() -> tuple[Tensor, dict[str, Tensor]]:
     ddp = DistributedDataParallel(make_model().to(current_device()))
     optimizer = torch.optim.SGD(ddp.parameters(), lr=RATE)
     scaler = torch.amp.GradScaler(current_device().type, FIRST_SCALE, growth_interval=PATIENCE)
-    scales = []
-    for x, y in my_batches():
+    scales = [FIRST_SCALE]
+    for x, y in zip(my_share(inputs), my_share(labels), strict=True):
         optimizer.zero_grad()
         scaler.scale(loss_in(torch.float16, ddp, x, y)).backward()
         scaler.step(optimizer)
         scaler.update()
         scales.append(scaler.get_scale())
-    return scales, ddp.module.state_dict()
+    return torch.tensor(scales), ddp.module.state_dict()
 
 
-runs = launch(scale_by_hand) + launch(scale_with_pytorch)
-history = torch.tensor([FIRST_SCALE, *runs[0][0]])
-skipped = history.diff() < 0
-assert skipped.any()
+(scales, weights), rank_1 = launch(train)
+assert_close(rank_1, (scales, weights))
 
-reference = make_model()
+# %%
+# The reference is one float32 process that leaves out the same batches, and follows the rule by
+# hand. The weights should agree up to the rounding of float16.
+
+skipped = scales.diff() < 0
+reference, scale, good_steps = make_model(), FIRST_SCALE, 0
 optimizer = torch.optim.SGD(reference.parameters(), lr=RATE)
-for x, y in zip(inputs[~skipped], labels[~skipped], strict=True):
+for step, (x, y) in enumerate(zip(inputs, labels, strict=True)):
+    assert scales[step] == scale
+    if skipped[step]:
+        scale, good_steps = scale / 2, 0
+        continue
     optimizer.zero_grad()
     loss_in(torch.float32, reference, x, y).backward()
     optimizer.step()
+    good_steps += 1
+    if good_steps == PATIENCE:
+        scale, good_steps = scale * 2, 0
 
-for scales, weights in runs:
-    assert scales == runs[0][0]
-    assert_close(weights, runs[0][1])
-    assert_close(weights, reference.state_dict(), rtol=0, atol=2e-3)
-print("By hand and with GradScaler, on both ranks: the same scales and the same weights.")
+assert skipped.any()
+assert_close(weights, reference.state_dict(), rtol=0, atol=2e-3)
+print("Both ranks follow the rule, and end with the weights of one float32 process.")
 
-steps, used = torch.arange(len(inputs)), history[:-1].log2()
-fig, ax = figures.subplots(figsize=(6.4, 3))
-for rank, width in enumerate((5, 2)):
-    own = torch.tensor([FIRST_SCALE, *runs[rank][0][:-1]]).log2()
-    ax.step(steps, own, where="mid", color=figures.rank_color(rank), lw=width, label=f"rank {rank}")
-ax.plot(steps[skipped], used[skipped], "x", color="black", markersize=9, label="step skipped")
-ax.set(xlabel="step", ylabel="loss scale (power of two)", yticks=used.unique())
-ax.set_title("The scale climbs until it overflows, on both ranks alike")
-ax.legend()
-figures.show(
-    fig,
-    alt="Loss scale against step. Both ranks follow one staircase, which rises and then drops by "
-    "one stair after each skipped step.",
+# %%
+
+figures.show_curves(
+    {"both ranks": scales.log2()},
+    xlabel="step",
+    ylabel="loss scale (power of two)",
+    yticks=scales.log2().unique(),
+    title="The scale climbs until it overflows; each drop is a skipped step",
+    alt="Loss scale against step. It rises like a staircase, and drops by one stair after each "
+    "skipped step.",
 )
 
 # %%
@@ -245,47 +214,40 @@ figures.show(
 # Each rank has its own data and its own scaler, and nothing above made the scalers talk. Why did
 # they agree? To find out, we plant one infinity in rank 1's gradient, in the very first element.
 
-from collections.abc import Callable
 
-
-def overflow_on_rank_1(gradient: torch.Tensor) -> torch.Tensor:
+def overflow_on_rank_1(gradient: Tensor) -> Tensor:
     gradient = gradient.clone()
     if dist.get_rank() == 1:
         gradient[0, 0] = torch.inf
     return gradient
 
 
-def one_bad_step(
-    model: nn.Module, owned: list[nn.Parameter], reduce: Callable[[], None] = lambda: None
-) -> float:
-    """The scale after one step, in which this rank's optimizer updates ``owned``."""
-
+def bad_backward(model: nn.Module) -> torch.amp.GradScaler:
     # Just before the layer runs, because FSDP2, below, assembles the weight only then.
     def plant(layer: nn.Module, args: object) -> None:
-        layer.get_parameter("weight").register_hook(overflow_on_rank_1)
+        layer.weight.register_hook(overflow_on_rank_1)
 
     next(m for m in model.modules() if isinstance(m, nn.Linear)).register_forward_pre_hook(plant)
     scaler = torch.amp.GradScaler(current_device().type, init_scale=1024)
-    scaler.scale(loss_in(torch.float16, model, *my_batches()[0])).backward()
-    reduce()
-    scaler.step(torch.optim.SGD(owned, lr=RATE))
+    loss = loss_in(torch.float16, model, my_share(inputs)[0], my_share(labels)[0])
+    scaler.scale(loss).backward()
+    return scaler
+
+
+def try_to_step(scaler: torch.amp.GradScaler, parameters: list[nn.Parameter]) -> str:
+    scaler.step(torch.optim.SGD(parameters, lr=RATE))
     scaler.update()
-    return scaler.get_scale()
+    return "skipped" if scaler.get_scale() < 1024 else "stepped"
 
 
-def with_ddp() -> float:
+def with_ddp() -> str:
     ddp = DistributedDataParallel(make_model().to(current_device()))
-    return one_bad_step(ddp, list(ddp.parameters()))
+    return try_to_step(bad_backward(ddp), list(ddp.parameters()))
 
 
-def outcome(scales: list[float]) -> list[str]:
-    verdicts = ["skipped" if scale < 1024 else "stepped" for scale in scales]
-    for rank, scale in enumerate(scales):
-        print(f"rank {rank} {verdicts[rank]}; its scale is {scale:.0f}")
-    return verdicts
-
-
-assert outcome(launch(with_ddp)) == ["skipped", "skipped"]
+verdicts = launch(with_ddp)
+assert verdicts == ["skipped", "skipped"]
+print("DDP, by rank:", verdicts)
 
 # %%
 # A sum that includes an infinity is not finite. DDP's all-reduce hands that sum to every rank
@@ -293,29 +255,29 @@ assert outcome(launch(with_ddp)) == ["skipped", "skipped"]
 #
 # Now *shard* the gradients, as :lesson:`zero_from_scratch` will to save memory. A reduce-scatter
 # leaves each rank only its own shard of the sum, and each rank updates only that shard of the
-# weights. Predict: which rank skips?
+# weights. (We assume that every parameter has a gradient.) Predict: which rank skips?
 
 from torch.nn.utils import parameters_to_vector
 
 
-def with_shards(agree: bool) -> float:
-    model = make_model().to(current_device())
+def with_shards(agree: bool) -> str:
+    model, ranks = make_model().to(current_device()), dist.get_world_size()
+    scaler = bad_backward(model)
     flat = parameters_to_vector(model.parameters()).detach()
-    shard = nn.Parameter(flat.chunk(dist.get_world_size())[dist.get_rank()])
-
-    def reduce() -> None:
-        whole = parameters_to_vector(p.grad for p in model.parameters() if p.grad is not None)
-        shard.grad = torch.empty_like(shard)
-        dist.reduce_scatter_single(shard.grad, whole / dist.get_world_size())
-        if agree:
-            overflowed = (~shard.grad.isfinite()).any().float()
-            dist.all_reduce(overflowed, op=dist.ReduceOp.MAX)
-            shard.grad.masked_fill_(overflowed > 0, torch.inf)  # So that this scaler sees it too.
-
-    return one_bad_step(model, [shard], reduce)
+    gradient = parameters_to_vector(p.grad for p in model.parameters())
+    shard = nn.Parameter(flat.chunk(ranks)[dist.get_rank()])
+    shard.grad = torch.empty_like(shard)
+    dist.reduce_scatter_single(shard.grad, gradient / ranks)
+    if agree:
+        overflowed = (~shard.grad.isfinite()).any().float()
+        dist.all_reduce(overflowed, op=dist.ReduceOp.MAX)
+        shard.grad.masked_fill_(overflowed > 0, torch.inf)  # So that this scaler sees it too.
+    return try_to_step(scaler, [shard])
 
 
-assert outcome(launch(with_shards, False)) == ["skipped", "stepped"]
+verdicts = launch(with_shards, False)
+assert verdicts == ["skipped", "stepped"]
+print("Sharded, by rank:", verdicts)
 
 # %%
 # Rank 1 overflowed, but the infinity landed in rank 0's shard. Half of the model took the step and
@@ -338,15 +300,13 @@ def sharded_model(policy: MixedPrecisionPolicy) -> nn.Module:
     return model
 
 
-def with_fsdp() -> float:
+def with_fsdp() -> str:
     model = sharded_model(MixedPrecisionPolicy())
-    return one_bad_step(model, list(model.parameters()))
+    return try_to_step(bad_backward(model), list(model.parameters()))
 
 
-print("By hand, with the flag:")
-assert outcome(launch(with_shards, True)) == ["skipped", "skipped"]
-print("FSDP2:")
-assert outcome(launch(with_fsdp)) == ["skipped", "skipped"]
+assert launch(with_shards, True) == launch(with_fsdp) == ["skipped", "skipped"]
+print("With the flag, and with FSDP2, both ranks skip.")
 
 # %%
 # You need such a flag wherever ranks own different parameters, as in :lesson:`mixture_of_experts`
@@ -359,18 +319,11 @@ assert outcome(launch(with_fsdp)) == ["skipped", "skipped"]
 # with ``param_dtype``. Then the gradients are summed in that format too, unless you ask for
 # another with ``reduce_dtype``.
 
-from torch.distributed.tensor import DTensor
 
-from everyrank import record
-
-
-def reduced_gradient(reduce_dtype: torch.dtype | None) -> torch.Tensor:
+def reduced_gradient(reduce_dtype: torch.dtype | None) -> Tensor:
     model = sharded_model(MixedPrecisionPolicy(torch.bfloat16, reduce_dtype))
-    x, y = my_batches()[0]
-    cross_entropy(model(x).float(), y).backward()
-    gradient = model.get_parameter("0.weight").grad
-    assert isinstance(gradient, DTensor)
-    return gradient.full_tensor()
+    cross_entropy(model(my_share(inputs)[0]).float(), my_share(labels)[0]).backward()
+    return model[0].weight.grad.full_tensor()
 
 
 sent, reduced = [], []
@@ -405,15 +358,7 @@ assert drift[1024] > 10 * drift[2]
 # job, so a small test won't show it. Set ``reduce_dtype=torch.float32`` unless you have measured
 # that the network is your limit.
 #
-# Takeaways
-# ---------
-# - Keep the weights and the optimizer in float32, and let autocast choose for each operation.
-# - Prefer bfloat16 where the hardware has it. float16 needs a loss scale, or its gradients
-#   underflow in silence.
-# - All ranks must skip a step, or none. DDP's all-reduce sees to that. Sharded gradients need a
-#   flag of their own.
-# - The format of the reduction is a separate choice, and matters more with every rank.
-#
+# In short: keep the weights in float32, prefer bfloat16, and in float16 let all ranks skip or none.
 # Next, :lesson:`zero_from_scratch` shards the optimizer, the gradients and the weights.
 #
 # Exercise
@@ -421,31 +366,27 @@ assert drift[1024] > 10 * drift[2]
 # Average a float32 gradient over the ranks while sending it as float16. Its elements may be far too
 # small for float16, or far too large. You may all-reduce single numbers in float32.
 
-from unittest import mock
 
-from everyrank import check
-
-
-def mean_through_float16(gradient: torch.Tensor) -> torch.Tensor:
+def mean_through_float16(gradient: Tensor) -> Tensor:
     """The mean of all ranks' ``gradient``, in float32."""
     raise NotImplementedError
 
 
 # %%
-# The check gives the ranks gradients of different sizes, and watches what they all-reduce.
+# The check gives the ranks gradients of different sizes, and records what they send.
 
 
 def test_mean_through_float16() -> None:
-    pattern = torch.linspace(1, 2, 8, device=current_device())
+    pattern = torch.linspace(-2, 0, 1000, device=current_device())
     for size in (1e-12, 1e12):
-        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        with record() as timeline:
             mean = mean_through_float16(pattern * size * (1, 7)[dist.get_rank()])
-        tensors = [c.args[0] if c.args else c.kwargs["tensor"] for c in all_reduce.call_args_list]
-        formats = {tensor.dtype for tensor in tensors if tensor.numel() > 1}
-        assert formats == {torch.float16}, "all-reduce the gradient in float16"
-        assert mean.isfinite().all(), f"gradients near {size} overflowed"
-        assert mean.all(), f"gradients near {size} underflowed"
-        assert error(mean / size, pattern * 4) < 0.01, "wrong mean: do the ranks share one scale?"
+        sent = sum(call.bytes for call in timeline.collectives(rank=dist.get_rank()))
+        assert 2000 <= sent < 2100, f"it sent {sent:,} bytes for 1,000 numbers"
+        assert mean.isfinite().all(), f"for gradients near {-size}, the mean is not finite"
+        assert mean.any(), f"gradients near {-size} underflowed"
+        off = error(mean / size, pattern * 4)
+        assert off < 0.001, f"the mean is off by {off:.1%}, which is more than float16's rounding"
 
 
 check(test_mean_through_float16)
@@ -457,7 +398,7 @@ check(test_mean_through_float16)
 #
 #    .. code-block:: python
 #
-#       def mean_through_float16(gradient: torch.Tensor) -> torch.Tensor:
+#       def mean_through_float16(gradient: Tensor) -> Tensor:
 #           unit = gradient.abs().max().clamp(min=torch.finfo(torch.float32).tiny)
 #           dist.all_reduce(unit, op=dist.ReduceOp.MAX)
 #           total = (gradient / unit).half()
@@ -471,7 +412,7 @@ check(test_mean_through_float16)
 #
 #    .. code-block:: python
 #
-#       def mean_through_float16(gradient: torch.Tensor) -> torch.Tensor:
+#       def mean_through_float16(gradient: Tensor) -> Tensor:
 #           unit = gradient.abs().max()
 #           total = (gradient / unit).half()
 #           dist.all_reduce(total)
