@@ -1,8 +1,12 @@
 """``everyrank.examples``, with which lessons show and run real files."""
 
-import pytest
+import sys
 
-from everyrank import examples
+import psutil
+import pytest
+import torch
+
+from everyrank import examples, launch
 
 
 def test_a_command_runs_in_the_folder_and_outside_this_job(tmp_path, monkeypatch):
@@ -21,3 +25,59 @@ def test_another_status_is_an_error_with_the_output(tmp_path):
 def test_a_wrong_name_lists_the_right_ones():
     with pytest.raises(FileNotFoundError, match=r"Choose from: .*finetune\.py"):
         examples.show("fine_tune.py")
+
+
+def test_show_prints_a_file_or_its_chosen_definitions(capsys):
+    examples.show("resumable.py")
+    assert capsys.readouterr().out == examples.path("resumable.py").read_text()
+    examples.show("resumable.py", "catching_sigterm", "save")
+    first, second = capsys.readouterr().out.split("\n\n\n")
+    assert first.startswith("@contextmanager\ndef catching_sigterm(")
+    assert second.startswith("def save(")
+    with pytest.raises(ValueError, match=r"has no 'sav'\. Choose from: .*save"):
+        examples.show("resumable.py", "sav")
+
+
+def test_ranks_can_call_what_was_loaded(plain_environment):
+    job = examples.load("resumable.py")
+    assert "resumable" not in sys.modules
+    assert torch.equal(*launch(lambda: job.Run().weights()))
+
+
+def test_variables_at_the_start_and_the_standard_error_at_the_end():
+    code = "import os, sys; print(os.environ['SAY'], sys.argv[1:], file=sys.stderr)"
+    assert examples.run(f'SAY="a=b c" python -c "{code}" x=y') == ""
+    assert examples.run(f'SAY="a=b c" python -c "{code}" x=y 2>&1') == "a=b c ['x=y']\n"
+
+
+@pytest.mark.parametrize("command", ["", "A=1", "ls -l"])
+def test_another_program_is_refused(command):
+    with pytest.raises(ValueError, match="must begin with python or"):
+        examples.run(command)
+
+
+def python_in_folders(root, **programs):
+    for name in programs:
+        (root / name).mkdir()
+    imports = "import os, pathlib, time"
+    return {root / name: f'python -c "{imports}\n{code}"' for name, code in programs.items()}
+
+
+def test_commands_run_at_once_and_may_print_more_than_a_pipe_holds(tmp_path):
+    commands = python_in_folders(
+        tmp_path,
+        a="while not os.path.exists('../b/done'): time.sleep(0.01)\nprint('a')",
+        b="print('b' * 200_000, flush=True); os.mkdir('done')",
+    )
+    assert examples.run_together(commands) == ["a\n", "b" * 200_000 + "\n"]
+
+
+def test_one_failure_stops_the_other_commands(tmp_path):
+    commands = python_in_folders(
+        tmp_path,
+        a="pathlib.Path('pid').write_text(str(os.getpid())); os.mkdir('up'); time.sleep(600)",
+        b="while not os.path.exists('../a/up'): time.sleep(0.01)\n1 / 0",
+    )
+    with pytest.raises(RuntimeError, match=r"(?s)status 1:.*ZeroDivisionError"):
+        examples.run_together(commands)
+    assert not psutil.pid_exists(int((tmp_path / "a/pid").read_text()))

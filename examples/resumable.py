@@ -1,0 +1,140 @@
+"""A training script that survives a failure: the same command starts the run and resumes it.
+
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable.py
+
+It keeps checkpoint.pt in the working folder, which several machines must share. On SIGTERM it saves
+and stops. The lesson fault_tolerance explains each part.
+"""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler, TensorDataset
+
+from everyrank import current_device, init_distributed
+
+STEPS, SAVE_EVERY = 30, 5
+BATCH = 12  # The samples of all ranks together. It must divide by their number.
+State = dict[str, Any]
+
+inputs = torch.randn(96, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+data = TensorDataset(inputs, inputs[:, :4].argmax(dim=1))
+
+
+class Run:
+    def __init__(self, dropout: float = 0.2) -> None:
+        torch.manual_seed(0)
+        layers = nn.Linear(8, 32), nn.Tanh(), nn.Dropout(dropout), nn.Linear(32, 4)
+        self.model = nn.Sequential(*layers).to(current_device(), torch.float64)
+        self.ddp = DistributedDataParallel(self.model)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.02)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda t: 1 - t / STEPS)
+        self.step = self.samples_seen = 0
+        torch.manual_seed(1 + dist.get_rank())
+
+    def advance(self) -> None:
+        epoch, done = divmod(self.samples_seen, len(data))
+        sampler: DistributedSampler[Any] = DistributedSampler(data)
+        sampler.set_epoch(epoch)
+        ranks = dist.get_world_size()
+        mine = list(sampler)[done // ranks : (done + BATCH) // ranks]
+        x, y = (tensor.to(current_device()) for tensor in data[mine])
+        self.optimizer.zero_grad()
+        nn.functional.cross_entropy(self.ddp(x), y).backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        self.step += 1
+        self.samples_seen += BATCH
+
+    def weights(self) -> Tensor:
+        return nn.utils.parameters_to_vector(self.model.parameters()).detach().cpu()
+
+
+def generators() -> list[Any]:
+    device = current_device()
+    return [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+
+
+def snapshot(run: Run) -> State:
+    random: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(random, [module.get_rng_state() for module in generators()])
+    return {
+        "step": run.step,
+        "model": run.model.state_dict(),
+        "optimizer": run.optimizer.state_dict(),
+        "scheduler": run.scheduler.state_dict(),
+        "random state": random,
+        "data position": run.samples_seen,
+    }
+
+
+def restore(run: Run, state: State) -> None:
+    run.step, run.samples_seen = state["step"], state["data position"]
+    run.model.load_state_dict(state["model"])
+    run.optimizer.load_state_dict(state["optimizer"])
+    run.scheduler.load_state_dict(state["scheduler"])
+    if dist.get_rank() < len(state["random state"]):  # An added rank keeps its own seed.
+        for module, saved in zip(generators(), state["random state"][dist.get_rank()], strict=True):
+            module.set_rng_state(saved)
+
+
+def save(state: State, path: Path) -> None:
+    unfinished = path.with_suffix(".unfinished")
+    with unfinished.open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(unfinished, path)
+
+
+def train(run: Run, path: Path, should_stop: Callable[[], bool]) -> None:
+    if path.exists():
+        restore(run, torch.load(path, map_location="cpu"))
+    stop = False
+    while run.step < STEPS and not stop:
+        run.advance()
+        stop = should_stop()
+        if stop or run.step % SAVE_EVERY == 0:
+            state = snapshot(run)
+            if dist.get_rank() == 0:
+                save(state, path)
+
+
+@contextmanager
+def catching_sigterm() -> Iterator[list[int]]:
+    received: list[int] = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def on_any_rank(flag: bool) -> bool:
+    anywhere = torch.tensor(int(flag), device=current_device())
+    dist.all_reduce(anywhere, dist.ReduceOp.MAX)
+    return bool(anywhere)
+
+
+def main() -> None:
+    init_distributed()
+    run = Run()
+    with catching_sigterm() as received:
+        train(run, Path("checkpoint.pt"), lambda: on_any_rank(bool(received)))
+    if dist.get_rank() == 0:
+        print(f"Stopped after step {run.step} of {STEPS}.")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
