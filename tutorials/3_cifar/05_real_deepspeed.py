@@ -37,7 +37,6 @@ if (installed := importlib.util.find_spec("deepspeed")) is None:
 
 import contextlib
 import io
-import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -149,7 +148,8 @@ def on_deepspeed(config: dict[str, Any]) -> dict[str, Any]:
     )
     result: dict[str, Any] = {"losses": drive(engine), "limit": engine.gradient_clipping()}
     result["state_dict"] = {name: p.clone() for name, p in model.state_dict().items()}
-    result["shard"] = getattr(model[0].bias, "ds_tensor", torch.empty(0)).clone()
+    if engine.zero_optimization_stage() == 3:
+        result["shards"] = {name: p.ds_tensor.clone() for name, p in model.named_parameters()}
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         result["gathered"] = {name: p.clone() for name, p in model.state_dict().items()}
     return result
@@ -199,33 +199,19 @@ for stage, result in enumerate(stages):
 # The stage changes where tensors live, and nothing about what is learned. So PyTorch can follow the
 # config too, key by key.
 #
-# .. list-table::
-#    :header-rows: 1
+# - **Accumulation**: divide each loss by the number of steps, and update after that many.
+# - **Clipping, optimizer and scheduler**: ``clip_grad_norm_``, ``AdamW`` and ``LambdaLR``.
+# - **Stage 0**: ``DistributedDataParallel`` (DDP).
+# - **Stage 1**: DDP with ``ZeroRedundancyOptimizer``, which gives each rank whole tensors.
+# - **Stage 2**: ``fully_shard`` with ``reshard_after_forward=False``. It also shards the weights
+#   between updates, which DeepSpeed doesn't.
+# - **Stage 3**: ``fully_shard``.
+# - **bf16 and fp16**: ``torch.autocast`` or ``MixedPrecisionPolicy``, and for float16 a
+#   ``GradScaler``. These round in other places than DeepSpeed, so losses agree only roughly.
+# - **Offloading**: ``CPUOffloadPolicy``, which moves both the parameters and the optimizer, and
+#   never to a disk.
 #
-#    * - DeepSpeed's key
-#      - In PyTorch
-#    * - ``"gradient_accumulation_steps"``
-#      - Divide each loss by it, and update after that many.
-#    * - ``"gradient_clipping"``
-#      - ``clip_grad_norm_``
-#    * - ``"optimizer"``, ``"scheduler"``
-#      - ``AdamW``, ``LambdaLR``
-#    * - ``"stage": 0``
-#      - ``DistributedDataParallel`` (DDP)
-#    * - ``"stage": 1``
-#      - DDP with ``ZeroRedundancyOptimizer``, which gives each rank whole tensors to update.
-#    * - ``"stage": 2``
-#      - ``fully_shard`` with ``reshard_after_forward=False``. It also shards the weights between
-#        updates, which DeepSpeed doesn't.
-#    * - ``"stage": 3``
-#      - ``fully_shard``
-#    * - ``"bf16"``, ``"fp16"``
-#      - ``torch.autocast`` or ``MixedPrecisionPolicy``, and for float16 a ``GradScaler``. These
-#        round in other places than DeepSpeed, so losses agree only roughly.
-#    * - ``"offload_optimizer"``, ``"offload_param"``
-#      - ``CPUOffloadPolicy``, which moves both, and never to a disk.
-#
-# Here is our config with no engine at all.
+# :doc:`/cifar_config` lists the other keys. Here is our config with no engine at all.
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -235,7 +221,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 def wrap(stage: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     layers = make_model().to(current_device())
-    options: dict[str, Any] = {"lr": RATE, "weight_decay": DECAY}
+    options = {"lr": RATE, "weight_decay": DECAY}
     if stage >= 2:
         mesh = init_device_mesh(current_device().type, (dist.get_world_size(),))
         for part in (layers[0], layers[2], layers):
@@ -291,32 +277,26 @@ assert with_typo["limit"] != LIMIT
 assert (with_typo["losses"] - reference).abs().max() > 1e-4
 print(f"no error, but DeepSpeed clipped at {with_typo['limit']} in place of {LIMIT}")
 
-fig, (top, bottom) = figures.subplots(2, 1, sharex=True, figsize=(6.4, 5.2))
-updates = range(1, STEPS + 1)
-top.plot(updates, reference, color="0.75", linewidth=5, label="one process")
-for name, runs, color, marker in [
-    ("DeepSpeed, stages 0 to 3", [result["losses"] for result in stages], "black", "x"),
-    ("PyTorch, stages 0 to 3", by_hand, "teal", "+"),
-    ("DeepSpeed, key misspelt", [with_typo["losses"]], "firebrick", "."),
-]:
-    look = {"color": color, "marker": marker, "linestyle": "none"}
-    top.plot(updates, torch.stack(runs).T, **look)[0].set_label(name)
-    bottom.plot(updates, (torch.stack(runs) - reference).abs().amax(dim=0), **look)
-top.set(ylabel="cross-entropy (nats)", title=f"The loss curves all look right\n{source}")
-top.legend(loc="lower left", fontsize="small")
-bottom.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
-bottom.set(xlabel="update", ylabel="largest difference (nats)", ylim=(-4e-8, 1))
-bottom.set_xticks(range(0, STEPS + 1, 5))
-bottom.set_title("Only a reference shows which run is wrong")
-figures.show(
-    fig,
-    alt=f"{source}: all loss curves fall alike. Below, the correct runs differ from one process "
-    "only by rounding, and the run with the misspelt key by far more.",
+# %%
+
+figures.show_curves(
+    {
+        "one process": reference,
+        "DeepSpeed, stage 3": stages[3]["losses"],
+        "DeepSpeed, key misspelt": with_typo["losses"],
+    },
+    reference="one process",
+    xticks=range(0, STEPS, 5),
+    xlabel="update",
+    ylabel="cross-entropy (nats)",
+    title=f"The wrong run's loss curve looks right too\n{source}",
+    alt=f"{source}: three loss curves fall alike. That of stage 3 lies on one process's.",
 )
 
 # %%
-# Nobody would suspect that loss curve by itself, yet a few updates expose it against a reference.
-# Ask the engine what it understood, as ``engine.gradient_clipping()`` does, or pass the config
+# Nobody would suspect that curve by itself, yet it failed the comparison that all the others
+# passed. So test a config, or a port, with a few updates in float32 against a plain loop. You can
+# also ask the engine what it understood, as ``engine.gradient_clipping()`` does, or pass the config
 # through a reader that knows every key:
 
 
@@ -325,10 +305,12 @@ def complaint(config: dict[str, Any]) -> str:
         cifar.initialize(model=make_model(), config=config)
     except cifar.ConfigError as error:
         return str(error)
-    raise AssertionError("the config was accepted")
+    return "accepted"
 
 
-print(launch(complaint, misspelt)[0])
+message = launch(complaint, misspelt)[0]
+assert "gradient_clipping" in message
+print(message)
 
 # %%
 # A model with nothing in it
@@ -364,15 +346,6 @@ print("inside GatheredParameters, every stage has the weights of one process")
 #    python -m everyrank.cifar --download --deepspeed_config config.json --engine deepspeed
 #    python -m everyrank.cifar --download --deepspeed_config config.json --engine torch
 #
-# Takeaways
-# ---------
-# - Every ZeRO stage, in DeepSpeed or in PyTorch, computes the update of one process. A few updates
-#   in float32 against a plain loop are the test of a config or of a port.
-# - Stages 0 to 3 are DDP, ``ZeroRedundancyOptimizer`` and two settings of ``fully_shard``.
-#   :doc:`/cifar_config` lists the other keys.
-# - DeepSpeed ignores a top-level key that it doesn't know.
-# - At stage 3, gather before you save, on every rank.
-#
 # Next, :lesson:`fast_cifar` turns from memory to speed.
 #
 # Exercise
@@ -387,16 +360,15 @@ def gather_parameter(shard: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 # %%
-# The check uses the real shards of the first layer's bias, from the run at stage 3.
-
-shards, bias = [results[3]["shard"] for results in by_rank], stages[3]["gathered"]["0.bias"]
-assert [len(shard) for shard in shards] == [math.ceil(len(bias) / 2)] * 2
+# The check uses the real shards from the run at stage 3.
 
 
 def test_gather_parameter() -> None:
-    whole = gather_parameter(shards[dist.get_rank()].to(current_device()), bias.shape).cpu()
-    assert whole.shape == bias.shape, f"the shape is {list(whole.shape)}, not {list(bias.shape)}"
-    assert torch.equal(whole, bias), "the shape is right, but the values are not DeepSpeed's"
+    for name, shard in by_rank[dist.get_rank()][3]["shards"].items():
+        wanted = stages[3]["gathered"][name]
+        got = gather_parameter(shard.to(current_device()), wanted.shape).cpu()
+        assert got.shape == wanted.shape, f"{name} is {list(got.shape)}, not {list(wanted.shape)}"
+        assert torch.equal(got, wanted), f"{name} has the right shape, but not DeepSpeed's values"
 
 
 check(test_gather_parameter)
