@@ -18,37 +18,22 @@ method is that of `Rajbhandari and others (2020) <https://arxiv.org/abs/1910.020
 # running averages for every weight: :math:`4W` in all, on each of :math:`N` ranks. ZeRO cuts these
 # tensors into :math:`N` *shards* and gives each rank one. Every stage shards one more kind.
 #
-# .. list-table::
-#    :header-rows: 1
+# ===============  =======  =========  ============  ================
+# Stage            Weights  Gradients  Adam's state  W = 4 GB, N = 8
+# ===============  =======  =========  ============  ================
+# 0, which is DDP  W        W          2W            16 GB
+# 1                W        W          2W / N        9 GB
+# 2                W        W / N      2W / N        5.5 GB
+# 3                W / N    W / N      2W / N        2 GB
+# ===============  =======  =========  ============  ================
 #
-#    * - Stage
-#      - Weights
-#      - Gradients
-#      - Adam's state
-#    * - 0, which is DDP
-#      - W
-#      - W
-#      - 2W
-#    * - 1
-#      - W
-#      - W
-#      - 2W / N
-#    * - 2
-#      - W
-#      - W / N
-#      - 2W / N
-#    * - 3
-#      - W / N
-#      - W / N
-#      - 2W / N
-#
-# Before you read on, predict: which stages have to send more bytes than DDP?
+# Predict: which stages have to send more bytes than DDP?
 #
 # Each layer of our model keeps its matrix and its bias in one flat vector, which is easy to cut.
 # We compute in float64, so that rounding can't hide a small error. First, the result to reproduce:
 # one process on whole batches.
 
-import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,13 +46,10 @@ from torch.testing import assert_close
 
 from everyrank import check, current_device, figures, launch, record, span
 
-N = int(os.environ.get("WORLD_SIZE", 4))  # torchrun sets this variable
-LAYERS, WIDTH, STEPS = 8, 64, 3
+N, LAYERS, WIDTH, STEPS = 4, 8, 64, 3
 
 
 class Layer(nn.Module):
-    shard: Tensor  # this rank's part of the weights, once a stage has set it
-
     def __init__(self) -> None:
         super().__init__()
         self.flat = nn.Parameter(torch.randn((WIDTH + 1) * WIDTH, dtype=torch.float64) / WIDTH)
@@ -93,40 +75,21 @@ for x, y in zip(inputs, targets, strict=True):
     optimizer.step()
 
 W = sum(p.nbytes for p in reference.parameters())
-print(f"W = {W:,} bytes, N = {N} ranks")
-
-# %%
-# An all-reduce in two halves
-# ---------------------------
-# Everything rests on one fact from :lesson:`collectives`. A reduce-scatter leaves each rank one
-# shard of the sum, an all-gather joins the shards, and one after the other they are an all-reduce.
-
-
-def two_halves() -> tuple[Tensor, Tensor]:
-    mine = torch.arange(2.0 * N, device=current_device()) + 10 * dist.get_rank()
-    shard, whole, total = mine.new_empty(2), torch.empty_like(mine), mine.clone()
-    dist.reduce_scatter_single(shard, mine)
-    dist.all_gather_single(whole, shard)
-    dist.all_reduce(total)
-    assert torch.equal(whole, total)
-    return mine, shard
-
-
-before, after = zip(*launch(two_halves, world_size=N), strict=True)
-fig, ax = figures.subplots(figsize=(6.4, 2.4))
-figures.draw_placement(ax, before, after)
-ax.set_title("Reduce-scatter leaves each rank the sums of its own two columns")
-figures.show(fig, alt="Each rank starts with a row of numbers and ends with two column sums.")
 
 # %%
 # Stage 1: shard the optimizer
 # ----------------------------
-# Adam updates each weight from that weight's own gradient and history. So we can stop between the
-# two halves, let each rank update only its shard, and all-gather the new *weights* in place of the
-# gradients. An optimizer that is given only shards keeps state only for shards.
+# An all-reduce has two halves (:lesson:`collectives`): a reduce-scatter leaves each rank one shard
+# of the sum, and an all-gather joins the shards. Adam updates each weight from that weight's own
+# gradient and history. So we can stop between the halves, let each rank update only its shard, and
+# all-gather the new *weights* in place of the gradients.
 #
-# Each stage is a function that prepares the layers and returns a model and an optimizer. *Hooks*,
-# functions that PyTorch calls at set moments, do the rest, so the training loop never changes.
+# Each stage prepares the layers, and returns a model and an optimizer. *Hooks*, functions that
+# PyTorch calls at set moments, do the rest, so the training loop never changes.
+#
+# Our stages assume that each layer has one parameter, whose length the ranks divide, and that it
+# gets one gradient a step on every rank. So nothing may be frozen, tied or unused, and gradients
+# can't accumulate. For an ordinary model, use PyTorch's own versions, which come below.
 
 Setup = tuple[nn.Module, Optimizer]
 
@@ -136,7 +99,6 @@ def my_part(whole: Tensor) -> Tensor:
 
 
 def scatter_gradient(layer: Layer) -> None:
-    assert layer.flat.grad is not None
     total = torch.empty_like(layer.shard)
     dist.reduce_scatter_single(total, layer.flat.grad)
     layer.shard.grad, layer.flat.grad = total / N, None
@@ -223,9 +185,8 @@ def stage_3(layers: list[Layer]) -> Setup:
 # %%
 # Measuring it
 # ------------
-# To see what a rank holds, we ask every tensor of the model and the optimizer for its storage, and
-# count each storage once. Two lines are for PyTorch's own versions, which come later: one wraps its
-# shards in a ``DTensor``, and the other wraps its optimizer.
+# To see what a rank holds, we count each storage of the model and the optimizer once. ``DTensor``
+# and ``optim`` are wrappers that PyTorch's own versions put around shards and the optimizer.
 
 from torch.distributed.tensor import DTensor
 
@@ -282,10 +243,8 @@ def train(setup: Callable[[list[Layer]], Setup]) -> Run:
 
 
 # %%
-# ``run`` checks every rank's weights against the one process. It also takes from the timeline how
-# many bytes rank 0 passed to each kind of collective in the last step.
-
-from collections import Counter
+# ``run`` checks every rank's weights against the one process, and counts the bytes that rank 0
+# passed to each kind of collective in the last step.
 
 from torch.nn.parallel import DistributedDataParallel
 
@@ -302,8 +261,10 @@ def run(name: str, setup: Callable[[list[Layer]], Setup]) -> None:
     runs[name], traffic[name] = results[0], Counter()
     for call in timeline.collectives(rank=0, during=f"step {STEPS}"):
         traffic[name][call.name] += call.bytes
-    weights, gradients, state = runs[name].held
-    print(f"{name:7} holds weights {weights:7,}, gradients {gradients:7,}, Adam {state:7,} bytes")
+    weights, gradients, state = (size / W for size in runs[name].held)
+    calls = " + ".join(f"{call} {size / W:g}W" for call, size in sorted(traffic[name].items()))
+    print(f"{name} holds weights {weights:g}W, gradients {gradients:g}W, Adam {state:g}W")
+    print(f"    and calls {calls}")
 
 
 def ddp(layers: list[Layer]) -> Setup:
@@ -317,65 +278,53 @@ for stage, (name, setup) in enumerate(stages.items()):
     run(name, setup)
     formula = [W / (N if stage >= 3 else 1), W / (N if stage >= 2 else 1)]
     assert runs[name].held == [*formula, 2 * W / (N if stage >= 1 else 1)]
-    assert_close(runs[name].weights, runs["DDP"].weights, rtol=0, atol=1e-10)
-print("The table holds to the byte. All end with DDP's weights, which are one process's.")
 
 # %%
-# The table describes one moment. What decides whether a model fits is the highest point of a step.
+# The table holds to the byte, and all four end with one process's weights. But the table describes
+# one moment. What decides whether a model fits is the highest point of a step.
 
 assert max(runs["stage 3"].trace) <= 4 * W / N + 2 * W / LAYERS
 
-# sphinx_gallery_thumbnail_number = 2
-fig, ax = figures.subplots(figsize=(6.4, 3.6))
-for name, marker in [("stage 1", "o"), ("stage 2", "s"), ("stage 3", "^")]:
-    ax.plot([b / W for b in runs[name].trace], marker=marker, markersize=4, color="0.15")
-    ax.text(2 * LAYERS - 0.6, runs[name].trace[-1] / W, name, va="center")
-ax.axhline(sum(runs["DDP"].held) / W, color="0.4", linestyle=":")
-ax.text(0, sum(runs["DDP"].held) / W - 0.08, "DDP, after the backward pass", va="top")
-ax.axvspan(LAYERS - 0.5, 2 * LAYERS - 0.7, color="0.93")
-ax.set_xticks(range(2 * LAYERS), [*range(1, LAYERS + 1), *range(LAYERS, 0, -1)])
-ax.set(xlabel="layer: forward, then backward (shaded)", xlim=(-0.5, 2 * LAYERS + 1.2))
-ax.set(ylabel="held by one rank (multiples of W)", ylim=(0, 4.2))
-ax.set_title(f"Each stage lowers the peak of a step ({N} ranks)")
-figures.show(
-    fig,
+# %%
+
+curves = {name: [size / W for size in runs[name].trace] for name in stages if name != "DDP"}
+curves["DDP, after the backward pass"] = [sum(runs["DDP"].held) / W] * (2 * LAYERS)
+figures.show_curves(
+    curves,
+    reference="DDP, after the backward pass",
+    xticks=range(2 * LAYERS),
+    xticklabels=[*range(1, LAYERS + 1), *range(LAYERS, 0, -1)],
+    xlabel="layer: forward, then backward",
+    ylabel="held by one rank (multiples of W)",
+    title=f"Each stage lowers the peak of a step ({N} ranks)",
     alt="Bytes held during one step. Stages 1 and 2 are level in the forward pass; in the backward "
     "pass stage 1 climbs steeply and stage 2 gently. Stage 3 is lowest, and all are below DDP.",
 )
 
 # %%
 # Stage 3 stays above its :math:`4W/N` by at most one layer's whole weights and gradient. So the
-# largest layer sets a floor that no number of ranks can lower. And the picture leaves out
-# short-lived buffers and the *activations*, the layers' outputs that are kept for the backward
-# pass. Those grow with the per-rank batch, and no stage of ZeRO touches them.
+# largest layer sets a floor that no number of ranks can lower. The picture leaves out short-lived
+# buffers and the *activations*, the layers' outputs that are kept for the backward pass. Those grow
+# with the per-rank batch, and no stage of ZeRO touches them.
 #
 # What it costs
 # -------------
-# The timeline gives the size of the whole tensor in each call. Around a ring
-# (:lesson:`ring_all_reduce`), a rank sends :math:`(N-1)/N` of that in a reduce-scatter or an
-# all-gather, and twice as much in an all-reduce, which is one of each.
+# Around a ring (:lesson:`ring_all_reduce`), a rank sends :math:`(N-1)/N` of the tensor in a
+# reduce-scatter or an all-gather, and twice as much in an all-reduce. On our four ranks, DDP's
+# all-reduce sends :math:`2 \times 3/4 \times W = 1.5W`.
 
 
 def sent(name: str) -> float:
-    """The bytes that a ring would send from one rank, for the calls recorded in one step."""
     return (N - 1) / N * (traffic[name].total() + traffic[name]["all_reduce"])
 
 
-def show_traffic(name: str) -> None:
-    calls = " + ".join(f"{call} of {size / W:g}W" for call, size in sorted(traffic[name].items()))
-    print(f"{name:7} sends {sent(name):,.0f} bytes: {calls}")
-
-
-for name in stages:
-    show_traffic(name)
 assert sent("DDP") == sent("stage 1") == sent("stage 2") == 2 * W * (N - 1) / N
-assert sent("stage 3") == 3 * W * (N - 1) / N
+assert sent("stage 3") == 1.5 * sent("DDP")
 
 # %%
 # Stages 1 and 2 send no more than DDP: they only do something useful halfway through its
-# all-reduce. Stage 3 gathers the weights twice, and so sends half as much again. These are the
-# bytes of a ring. Gloo's own reduce-scatter sends as much as an all-reduce, so on the CPU all three
-# stages send more than this.
+# all-reduce. Stage 3 gathers the weights twice, and so sends half as much again. (Gloo's own
+# reduce-scatter sends as much as an all-reduce, so on the CPU all three send more than this.)
 #
 # A shard that saves nothing
 # --------------------------
@@ -383,14 +332,12 @@ assert sent("stage 3") == 3 * W * (N - 1) / N
 
 
 def reduce_and_slice(layer: Layer) -> None:
-    assert layer.flat.grad is not None
     dist.all_reduce(layer.flat.grad)
     layer.shard.grad, layer.flat.grad = my_part(layer.flat.grad).div_(N), None
     assert layer.shard.grad.nbytes == layer.flat.nbytes / N  # It looks small enough.
 
 
 run("sliced", lambda layers: stage_2(layers, reduce_and_slice))
-show_traffic("sliced")
 assert runs["sliced"].held == runs["stage 1"].held
 assert sent("sliced") == sent("stage 3")
 
@@ -414,7 +361,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 
 def zero_optimizer(layers: list[Layer]) -> Setup:
-    model = DistributedDataParallel(nn.Sequential(*layers), gradient_as_bucket_view=True)
+    model, _ = ddp(layers)
     return model, ZeroRedundancyOptimizer(model.parameters(), optimizer_class=Adam)
 
 
@@ -425,61 +372,33 @@ def fsdp(layers: list[Layer]) -> Setup:
     return model, Adam(model.parameters())
 
 
-for name, setup in [("ZeroRedundancyOptimizer", zero_optimizer), ("fully_shard", fsdp)]:
-    run(name, setup)
-    show_traffic(name)
+run("ZeroRedundancyOptimizer", zero_optimizer)
+run("fully_shard", fsdp)
 assert runs["ZeroRedundancyOptimizer"].held == runs["stage 1"].held
 assert traffic["ZeroRedundancyOptimizer"] == {"all_reduce": W, "broadcast": W}
 assert runs["fully_shard"].held == runs["stage 3"].held
 assert traffic["fully_shard"] == traffic["stage 3"]
 
 # %%
-# ``fully_shard`` sends exactly what our stage 3 does, and holds as much after the backward pass.
-# ``ZeroRedundancyOptimizer`` holds what our stage 1 does but sends more: DDP has already done a
-# whole all-reduce when each rank broadcasts the weights that it updated. It also deals out whole
-# parameters, so one very large parameter makes the ranks' shares unequal.
+# ``fully_shard`` matches our stage 3. ``ZeroRedundancyOptimizer`` holds what our stage 1 does but
+# sends more: DDP has already done a whole all-reduce when each rank broadcasts the weights that it
+# updated. It also deals out whole parameters, so a very large one makes the shares unequal.
 #
 # Which to choose
 # ---------------
 # Take the lowest stage with which your micro-batch fits.
 #
-# .. list-table::
-#    :header-rows: 1
+# - **Stage 1** also suits accumulation over a slow network. A checkpoint must now collect the
+#   optimizer's state from every rank.
+# - **Stage 2** needs a reduce-scatter for every micro-batch: there is no whole gradient to add to.
+#   Clipping by norm needs a collective too (:lesson:`silent_bugs`).
+# - **Stage 3** makes every layer wait for the network, twice for every micro-batch. Real versions
+#   gather the next layer while this one computes, which hides much of that and holds one more.
+# - If the activations don't fit, use a smaller micro-batch or recompute them.
 #
-#    * - Choose
-#      - When
-#      - What it costs
-#    * - DDP
-#      - Everything fits.
-#      - Memory only.
-#    * - Stage 1
-#      - Adam's state is what doesn't fit, or you accumulate gradients over a slow network.
-#      - A checkpoint must collect the optimizer's state from every rank.
-#    * - Stage 2
-#      - The gradients don't fit either.
-#      - With accumulation, a reduce-scatter for every micro-batch: there is no whole gradient to
-#        add to.
-#    * - Stage 3
-#      - The weights don't fit, or you need their room for activations.
-#      - Every layer waits for the network, twice for every micro-batch.
-#    * - None of them
-#      - The activations are what doesn't fit.
-#      - Use a smaller micro-batch, or recompute activations.
-#
-# Our versions wait for each collective. Real ones gather the next layer while this one computes,
-# which hides much of the wait and holds one more layer. They also usually run in
-# :lesson:`mixed precision <mixed_precision>`, where ZeRO's paper counts 2 bytes for a weight, 2 for
+# In :lesson:`mixed precision <mixed_precision>`, ZeRO's paper counts 2 bytes for a weight, 2 for
 # its gradient and 12 for the optimizer, a float32 copy of the weight included. Stage 1 alone then
 # shards three quarters of the total.
-#
-# Takeaways
-# ---------
-# - ZeRO changes where numbers are kept, never what is learned.
-# - An all-reduce is a reduce-scatter and an all-gather. Stages 1 and 2 update between the two, for
-#   no extra traffic. Stage 3 pays one more all-gather.
-# - Memory belongs to storages, not to tensors. A view of a shard's size may hold the whole.
-# - No rank has the whole gradient any more, so whatever needs it, such as clipping by norm, needs
-#   a collective: see :lesson:`silent_bugs`.
 #
 # Next, :lesson:`mixture_of_experts` leaves the weights where they are and moves the data. Later,
 # :lesson:`real_deepspeed` picks these stages from a config, and :lesson:`fsdp` takes stage 3 to a
@@ -507,14 +426,15 @@ def gather_whole(shard: Tensor, length: int) -> Tensor:
 
 
 def test_any_length() -> None:
-    for length in (2 * N + 1, 2 * N, 1):
+    for length, size in [(2 * N + 1, 3), (2 * N, 2), (1, 1)]:
         numbers = torch.arange(1.0, length + 1, device=current_device())
         shard = scatter_mean(numbers * (dist.get_rank() + 1))
-        size, room = -(-length // N), shard.untyped_storage().nbytes() // shard.element_size()
+        room = shard.untyped_storage().nbytes() // shard.element_size()
         assert len(shard) == size, f"{length} numbers need shards of {size}, not {len(shard)}"
         assert room == size, f"a shard of {size} numbers keeps a storage of {room} alive"
         whole, mean = gather_whole(shard, length).tolist(), (numbers * (N + 1) / 2).tolist()
         assert whole == mean, f"the mean is {mean}, not {whole}"
+        assert dist.get_rank() > 0 or shard.tolist() == mean[:size], "rank 0 lacks the first shard"
 
 
 check(test_any_length, world_size=N)
