@@ -15,9 +15,9 @@ real data, and its times are one CPU's.
 # -------------
 # This loop is the textbook's: a ``Dataset`` that converts one image at a time, a ``DataLoader``,
 # DDP and Adam, with a per-rank batch of eight. Three switches, off for now, select the changes to
-# come. Each phase is a ``span``. Predict which phase is the longest.
+# come. Each phase is marked as a ``span``. Predict which phase is the longest.
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from everyrank import current_device, figures, launch, record, span
+from everyrank import check, current_device, figures, launch, record, span
 from everyrank.cifar import LeNet, Split, lesson_data, normalize
 
 data = lesson_data()
@@ -60,23 +60,24 @@ def batches(size: int, resident: bool) -> Iterable[Any]:
     return zip(map(normalize, images.split(size)), labels.split(size), strict=True)
 
 
-def train(resident: bool, fused: bool, channels_last: bool, size: int = 8) -> torch.Tensor:
+def train(
+    resident: bool, fused: bool, channels_last: bool, size: int = 8, mark: Callable[..., Any] = span
+) -> torch.Tensor:
     torch.backends.cudnn.allow_tf32 = False  # So that we can compare losses: see below.
     torch.manual_seed(0)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    model: Any = LeNet()
-    ddp = DistributedDataParallel(model.to(current_device(), memory_format=layout))
+    ddp = DistributedDataParallel(LeNet().to(current_device(), memory_format=layout))
     optimizer = torch.optim.Adam(ddp.parameters(), 1e-3, fused=fused, foreach=False)
     stream, losses = iter(batches(size, resident)), []
     for _ in range(len(sample.labels) // (size * dist.get_world_size())):
-        with span("data"):
+        with mark("data"):
             x, y = next(stream)
             x, y = x.to(current_device(), memory_format=layout), y.to(current_device())
-        with span("forward"):
+        with mark("forward"):
             loss = cross_entropy(ddp(x), y)
-        with span("backward"):
+        with mark("backward"):
             loss.backward()
-        with span("optimizer"):
+        with mark("optimizer"):
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.detach())
@@ -84,27 +85,30 @@ def train(resident: bool, fused: bool, channels_last: bool, size: int = 8) -> to
 
 
 # %%
-# The first steps pay for one-off work, so we take each phase's median, times the number of steps.
-# ``profile`` also keeps the losses, and counts the all-reduces.
+# The first steps pay for one-off work, and other programs can only add time. So we take each
+# phase's quickest run, times the number of steps. ``time_it`` also counts the all-reduces.
 
-import statistics
+versions = {
+    "textbook": (False, False, False, 8),
+    "+ resident data": (True, False, False, 8),
+    "+ fused Adam": (True, True, False, 8),
+    "+ channels-last": (True, True, True, 8),
+    "+ batch of 128": (True, True, True, 64),
+}
+all_reduces = {}
 
-times: dict[str, list[float]] = {}
-all_reduces: dict[str, int] = {}
 
-
-def profile(name: str, *switches: Any) -> torch.Tensor:
+def time_it(name: str) -> torch.Tensor:
     with record() as timeline:
-        losses = launch(train, *switches)[0]
-    medians = [statistics.median(e.end - e.start for e in timeline.spans(p)) for p in PHASES]
-    times[name] = [1000 * median * len(losses) for median in medians]
+        losses = launch(train, *versions[name])[0]
     all_reduces[name] = len(timeline.collectives("all_reduce", rank=0))
-    phases = (f"{phase} {ms:.0f} ms" for phase, ms in zip(PHASES, times[name], strict=True))
+    best = {phase: min(s.end - s.start for s in timeline.spans(phase)) for phase in PHASES}
+    phases = (f"{phase} {1000 * best[phase] * len(losses):.0f} ms" for phase in PHASES)
     print(f"{name + ':':17}", ", ".join(phases))
     return losses
 
 
-textbook = profile("textbook", False, False, False)
+textbook = time_it("textbook")
 
 # %%
 # The backward pass does about twice the arithmetic of the forward pass. It also holds DDP's
@@ -129,43 +133,9 @@ textbook = profile("textbook", False, False, False)
 # which keeps about three digits, and whether they do depends on the kernel that a layout gets. So
 # ``train`` turns TF32 off. Leave it on when you are not comparing.
 
-for name, switches in {
-    "+ resident data": (True, False, False),
-    "+ fused Adam": (True, True, False),
-    "+ channels-last": (True, True, True),
-}.items():
-    assert_close(profile(name, *switches)[:10], textbook[:10], rtol=1e-3, atol=0)
+for name in ("+ resident data", "+ fused Adam", "+ channels-last"):
+    assert_close(time_it(name)[:10], textbook[:10], rtol=1e-3, atol=0)
 print("All three leave the losses as they were, up to rounding.")
-
-# %%
-# Judge each change by the phase that it touches. Times wobble from run to run, above all in the
-# backward pass, which waits for the other rank, and a change that helps on one machine can hurt on
-# another. The number of calls is exact. A ``TorchDispatchMode``, from a private module of PyTorch,
-# sees each one.
-
-from torch.utils._python_dispatch import TorchDispatchMode
-
-
-class CountCalls(TorchDispatchMode):
-    calls = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls += 1
-        return func(*args, **(kwargs or {}))
-
-
-def calls_per_step() -> list[int]:
-    counts = []
-    for lean in (False, True):
-        with CountCalls() as counter:
-            steps = len(train(lean, lean, lean))
-        counts.append(counter.calls // steps)
-    return counts
-
-
-before, after = launch(calls_per_step)[0]
-assert after < 0.7 * before
-print("The lean loop makes less than 70% of the textbook's calls.")
 
 # %%
 # Fewer steps
@@ -174,28 +144,56 @@ print("The lean loop makes less than 70% of the textbook's calls.")
 # however few images the step had. A global batch of 128 in place of 16 pays both an eighth as
 # often.
 
-profile("+ batch of 128", True, True, True, 64)
+time_it("+ batch of 128")
 assert all_reduces["+ batch of 128"] * 8 == all_reduces["textbook"]
 
-fig, ax = figures.subplots(figsize=(6.4, 3.0))
-table = torch.tensor(list(times.values()))  # (versions, phases)
-for index, (phase, shade) in enumerate(zip(PHASES, ["0.15", "0.8", "0.5", "white"], strict=True)):
-    starts = table[:, :index].sum(dim=1)
-    ax.barh(list(times), table[:, index], left=starts, color=shade, ec="0.15", label=phase)
-ax.invert_yaxis()
-ax.set(xlabel=f"time for {len(sample.labels)} images (ms)")
-ax.set_title(f"Small steps are mostly overhead\n{source}")
-fig.legend(loc="outside lower center", ncols=4)
-figures.show(
-    fig,
-    alt=f"{source}: stacked bars of time per phase for five versions of the loop. The backward "
-    "pass is the largest part, and the version with the large batch is the shortest.",
+# %%
+# Judge each change by the phase that it touches. Times wobble from run to run, above all in the
+# backward pass, and a change that helps on one machine can hurt on another. The number of calls is
+# exact, and ``torch.profiler`` lists them. We count the operators that no other operator called.
+
+import os
+
+from torch.profiler import ProfilerActivity, profile, record_function
+
+
+def count_calls(name: str) -> dict[str, int]:
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # Otherwise the profiler logs to stderr.
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
+        train(*versions[name], mark=record_function)
+    counts, phase = dict.fromkeys(PHASES, 0), None
+    for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
+        caller = event.cpu_parent.name if event.cpu_parent else ""
+        if event.name in PHASES:
+            phase = event.name
+        elif phase and event.name.startswith("aten::") and not caller.startswith("aten::"):
+            counts[phase] += 1
+    return counts
+
+
+calls = {name: launch(count_calls, name)[0] for name in versions}
+plain, resident, fused, lean, large = calls.values()
+assert resident["data"] < plain["data"] / 2 and fused["optimizer"] < resident["optimizer"] / 2
+assert sum(lean.values()) < 0.7 * sum(plain.values())
+assert sum(large.values()) < sum(lean.values()) / 4
+
+# %%
+
+figures.show_bars(
+    calls,
+    xlabel=f"calls on one rank, for {len(sample.labels)} images",
+    label="{:,.0f}",
+    title=f"The same images, in far fewer calls\n{source}",
+    alt=f"{source}: calls per phase in five versions of the loop. Resident data shrinks the data's "
+    "part, fused Adam the optimizer's, and the large batch every part.",
 )
 
 # %%
-# It is tempting to stop here and report images per second. But this last change is of another kind:
-# the model now gets an eighth of the updates, and learns less from each image. What you want is
-# *time to accuracy*. A large batch pays only if each update is made to count for more.
+# Channels-last makes calls cheaper, not fewer, so only the times can show its gain.
+#
+# It is tempting to stop here and report images per second. But the large batch is another kind of
+# change: the model gets an eighth of the updates, and learns less from each image. What you want is
+# *time to accuracy*, on held-out images. A large batch pays only if each update counts for more.
 #
 # Better steps
 # ------------
@@ -258,7 +256,6 @@ def race(split: Split, whiten: bool, muon: bool) -> torch.Tensor:
         loss.backward()
         adam.step()
         for weight, momentum in momenta.items():
-            assert weight.grad is not None
             weight.detach().sub_(orthogonalize(momentum.mul_(0.6).add_(weight.grad)), alpha=0.1)
         ddp.zero_grad()
         losses.append(loss.detach())
@@ -270,6 +267,7 @@ def race(split: Split, whiten: bool, muon: bool) -> torch.Tensor:
 # %%
 # One small network runs three times. It sees each image once, so its training loss is also a fair
 # test. DDP has averaged the gradients before Muon sees them, so the replicas' weights stay equal.
+# Our Muon assumes that every convolution that isn't frozen gets a gradient.
 
 once = Split(*(tensor[shuffled[:7680]] for tensor in data.train))
 curves = {
@@ -279,14 +277,16 @@ curves = {
 }
 assert curves["Muon, whitened"][-20:].mean() < curves["Adam"][-20:].mean()
 
-fig, ax = figures.subplots()
-for (name, curve), style in zip(curves.items(), [":", "--", "-"], strict=True):
-    smooth = curve.view(-1, 5).mean(dim=1)
-    ax.plot(640 * torch.arange(1, len(smooth) + 1), smooth, style, color="black", label=name)
-ax.set(xlabel="images seen", ylabel="cross-entropy (nats)")
-ax.set_title(f"Whitening with Muon learns more from the same images\n{source}")
-ax.legend()
-figures.show(fig, alt=f"{source}: three falling loss curves. Muon with whitening ends below Adam.")
+# %%
+
+so_far = 640 * torch.arange(1, 13)
+figures.show_curves(
+    {name: (so_far, curve.view(-1, 5).mean(dim=1)) for name, curve in curves.items()},
+    xlabel="images seen",
+    ylabel="cross-entropy (nats)",
+    title=f"Whitening with Muon learns more from the same images\n{source}",
+    alt=f"{source}: three falling loss curves. Muon with whitening ends below Adam.",
+)
 
 # %%
 # Muon gives the larger part of the gain. Whitening alone ends a little ahead on CIFAR-10. It does
@@ -312,22 +312,12 @@ figures.show(fig, alt=f"{source}: three falling loss curves. Muon with whitening
 # be queueing the next step. For the same reason, spans there time only the queueing: use
 # ``torch.profiler``.
 #
-# Takeaways
-# ---------
-# - Profile before each change, and after it. The largest cost moves.
-# - A change to overhead must leave the losses as they were. Assert that.
-# - A change to the batch, model or optimizer is judged by time to accuracy, on held-out images.
-#
 # Next, :lesson:`fsdp` begins the part on models too large for one device.
 #
 # Exercise
 # --------
 # Above, every rank calls ``orthogonalize`` on the same gradients. Share that work: each gradient is
 # the job of one rank, and all ranks return all the results.
-
-from collections.abc import Callable
-
-from everyrank import check
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
@@ -352,6 +342,7 @@ def test_shared_out() -> None:
 
     results = shared_out(counted, [gradient.clone() for gradient in gradients])
     assert len(seen) == 2, f"this rank orthogonalized {len(seen)} of the 4 gradients, not 2"
+    assert len(results) == 4, f"this rank has {len(results)} of the 4 results"
     for n, (result, gradient) in enumerate(zip(results, gradients, strict=True)):
         assert torch.allclose(result, orthogonalize(gradient), atol=1e-5), f"result {n} is wrong"
 
