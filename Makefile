@@ -22,15 +22,14 @@ endif
 NEEDS.lesson-cifar_training := pyarrow
 NEEDS.lesson-fast_cifar := pyarrow
 NEEDS.lesson-frameworks := accelerate lightning transformers
-NEEDS.lesson-hangs := py-spy
 NEEDS.lesson-real_deepspeed := deepspeed pyarrow
 LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
 NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
 NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-design sphinx-gallery
-NEEDS.docs := $(NEEDS.notebooks) pydata-sphinx-theme sphinx-copybutton
+NEEDS.docs := $(NEEDS.notebooks) hatchling pydata-sphinx-theme sphinx-copybutton
 # After the checkers come the packages whose types mypy reads.
-NEEDS.lint := import-linter mypy ruff ipykernel jupyter-client lightning nbclient nbformat peft sphinx transformers
-NEEDS.test := $(NEEDS.docs) nbval pytest-xdist peft
+NEEDS.lint := import-linter mypy ruff hatchling ipykernel jupyter-client lightning nbclient nbformat peft sphinx transformers
+NEEDS.test := $(NEEDS.docs) nbval pytest-xdist peft py-spy
 NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat

@@ -1,21 +1,29 @@
 """The site. ``make docs`` builds it; tools/gallery.py makes the lesson pages."""
 
+import os
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 project = "everyrank"
+# The GitHub workflow sets this. Without it, the site offers a wheel: see tools/downloads.py.
+repository = os.environ.get("SITE_REPOSITORY", "")
 extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.napoleon",
     "sphinx_copybutton",
     "sphinx_design",
+    "tools.flags",
+    "tools.downloads",
+    "tools.error_search",
     "tools.gallery",
     "tools.mathml",
+    "tools.moved",
     "tools.stepper",
 ]
 exclude_patterns = ["_build"]
+moved_pages = {"hardware": "install#hardware"}
 templates_path = ["_templates"]
 autodoc_member_order = "bysource"
 python_maximum_signature_line_length = 88
@@ -27,6 +35,7 @@ html_theme = "pydata_sphinx_theme"
 html_math_renderer = "mathml"
 html_static_path = ["_static"]
 html_css_files = ["course.css"]
+html_js_files = ["course.js"]
 html_favicon = "_static/icon.svg"
 html_show_copyright = False
 html_show_sourcelink = False
@@ -34,6 +43,7 @@ html_sidebars = {"**": ["course-nav"]}
 html_context = {"default_mode": "auto"}
 html_theme_options = {
     "navbar_center": [],
-    "secondary_sidebar_items": ["page-toc"],
+    "secondary_sidebar_items": {"**": ["page-toc"], "index": []},
+    "search_bar_text": "Search, or paste an error",
     "footer_start": ["sphinx-version"],
 }

@@ -4,7 +4,10 @@ Sphinx-Gallery reads copies of the scripts, made without their numbers so that a
 address when the course is reordered. The copies leave out parts that have no lesson yet.
 """
 
+import ast
+import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -21,7 +24,7 @@ from sphinx.util.docutils import ReferenceRole
 
 from everyrank import figures
 from everyrank._lessons import Lesson, LessonError, all_lessons
-from tools import ENVIRONMENT
+from tools import ENVIRONMENT, downloads
 
 _HEADER = "GALLERY_HEADER.rst"
 _COPIES = "_build/scripts"
@@ -52,13 +55,16 @@ def scrape_figures(block: Any, variables: dict[str, Any], conf: dict[str, Any]) 
 def fingerprint(lesson: Lesson) -> str:
     """Digest what a lesson's outputs depend on besides its script, which Sphinx-Gallery watches.
 
-    That is the package, less the trainer unless the lesson names it, and the version of torch.
+    That is the package, less the trainer unless the lesson names it, the examples if it names
+    them, and the version of torch.
     """
     package = lesson.root / "everyrank"
     files = sorted(package.glob("*"))
     for folder in sorted(package.glob("*/")):
         if folder.name.startswith("_") or folder.name in lesson.read():
             files += sorted(folder.rglob("*"))
+    if "examples" in lesson.read():
+        files += sorted(lesson.root.glob("examples/**/*"))
     digest = hashlib.sha256(version("torch").encode())
     for path in files:
         if path.is_file() and path.suffix != ".pyc":
@@ -127,22 +133,25 @@ def _forget_outdated_pages(docs: Path) -> None:
 
 
 def _offer_downloads(app: Sphinx, docname: str, source: list[str]) -> None:
-    """Replace Sphinx-Gallery's downloads with the repository's own files, under the title."""
+    """Replace Sphinx-Gallery's downloads with the course's own, under the title."""
     lesson = _lessons.get(docname.rpartition("/")[2])
     if lesson is None or docname != _page(lesson):
         return
-    notebook, script = (
-        path.relative_to(lesson.root).as_posix() for path in (lesson.notebook, lesson.script)
-    )
-    links = (
-        "\n.. container:: lesson-downloads\n\n"
-        f"   :download:`Notebook </../{notebook}>`\n"
-        f"   :download:`Script </../{script}>`\n"
-        f"   ``everyrank run {lesson.name}``\n\n"
-    )
+    links = downloads.buttons(app.config, lesson)
     body = source[0][source[0].index(".. _sphx_glr_") : source[0].index(".. _sphx_glr_download_")]
     title = rf"{re.escape(lesson.title)}\n\S+\n"
     source[0] = re.sub(title, lambda match: match[0] + links, body, count=1)
+
+
+def _highlight_shown_source(app: Sphinx, doctree: nodes.document) -> None:
+    """Colour a cell's output as Python if it is only what ``examples.show`` printed."""
+    for cell, output in itertools.pairwise(list(doctree.findall(nodes.literal_block))):
+        if "sphx-glr-script-out" in output["classes"] and "examples.show(" in cell.astext():
+            with contextlib.suppress(SyntaxError):
+                ast.parse(text := output.astext())
+                source = nodes.literal_block(text, text, language="python")
+                output["classes"] = []  # Or the container would inherit them.
+                output.replace_self(nodes.container("", source, classes=["shown-source"]))
 
 
 class _LessonRole(ReferenceRole):
@@ -167,7 +176,9 @@ class _LessonRole(ReferenceRole):
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.setup_extension("sphinx_gallery.gen_gallery")
+    app.setup_extension(downloads.__name__)
     app.connect("config-inited", _prepare, priority=5)  # Sphinx-Gallery reads its settings at 10.
     app.connect("source-read", _offer_downloads)
+    app.connect("doctree-read", _highlight_shown_source)
     app.add_role("lesson", _LessonRole())
     return {"parallel_read_safe": True}

@@ -5,7 +5,6 @@ Markdown is only what both JupyterLab and GitHub show.
 """
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -91,12 +90,6 @@ class _PageWriter(Writer):
                 return ""
         return super().inline(node)
 
-    def table_cell(self, entry: Any) -> str:
-        # ReST reads a cell that begins with "1. " as a list.
-        if any(child.tagname == "enumerated_list" for child in entry):
-            return re.sub(r"\n+", "<br>", self.blocks(entry.children)).replace("|", r"\|")
-        return super().table_cell(entry)
-
     def definition(self, item: Any) -> str:
         return "".join(map(_anchors, item.children[:-1])) + super().definition(item)
 
@@ -146,6 +139,15 @@ class _Stepper(SphinxDirective):
         return [nodes.note("", *self.parse_text_to_nodes(text))]
 
 
+class _Installation(SphinxDirective):
+    """Whoever reads the Markdown has the course already, and gets the directive's own content."""
+
+    has_content = True
+
+    def run(self) -> list[nodes.Node]:
+        return self.parse_content_to_nodes()
+
+
 def _link_to_gallery(
     app: Sphinx, env: BuildEnvironment, node: addnodes.pending_xref, text: nodes.Element
 ) -> nodes.reference | None:
@@ -162,5 +164,6 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.add_builder(PageBuilder)
     app.add_role("lesson", _LessonRole())
     app.add_directive("stepper", _Stepper)
+    app.add_directive("installation", _Installation)
     app.connect("missing-reference", _link_to_gallery)
     return {"parallel_read_safe": True}

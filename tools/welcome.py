@@ -19,6 +19,7 @@ with Shift+Enter, and try the exercise at its end."""
 _STARTS = {
     "New to all this": "devices",
     "Ready to train on several devices": "ddp_basics",
+    "You have a script to port": "port_your_script",
     "Your job hangs": "hangs",
     "Your job is slow": "slow_jobs",
     "Your model doesn't fit": "out_of_memory",

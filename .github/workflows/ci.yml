@@ -32,9 +32,15 @@ jobs:
       - run: bash .ci/run
         env:
           TORCH: cpu
+          # For the site's clone line and its Open in Colab buttons.
+          SITE_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-pages-artifact@v4
         with:
           path: docs/_build/html
+      - uses: actions/upload-artifact@v4
+        with:
+          name: notebooks
+          path: docs/_build/downloads/notebooks
 
   core-lessons:
     strategy:
@@ -87,11 +93,25 @@ jobs:
     needs: test
     runs-on: ubuntu-24.04
     permissions:
+      contents: write
       pages: write
       id-token: write
     environment:
       name: github-pages
       url: ${{ steps.pages.outputs.page_url }}
     steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v5
+        with:
+          name: notebooks
+          path: build/colab
+      # Colab opens notebooks from a repository, but not from a site. Each run replaces the branch.
+      - name: Publish the notebooks for Colab
+        run: |
+          export GIT_INDEX_FILE="$PWD/.git/colab-index"
+          git --work-tree build/colab add --all
+          commit=$(git -c user.name=CI -c user.email=ci@localhost commit-tree "$(git write-tree)" \
+            -m "Publish the site's notebooks")
+          git push --force origin "$commit:refs/heads/colab"
       - id: pages
         uses: actions/deploy-pages@v4

@@ -17,6 +17,27 @@ OVERFLOW = """() => {
     excess = Math.max(excess, box.scrollWidth - box.clientWidth);
   return excess;
 }"""
+# The words of headings and of code in the text that begin on one line and end on the next.
+SPLIT_WORDS = """() => {
+  const split = [], range = document.createRange();
+  for (const place of document.querySelectorAll("article :is(h1, h2, h3, code.literal)")) {
+    const walker = document.createTreeWalker(place, NodeFilter.SHOW_TEXT);
+    while (walker.nextNode())
+      for (const word of walker.currentNode.data.matchAll(/[A-Z]?[a-z]+/g)) {
+        range.setStart(walker.currentNode, word.index);
+        range.setEnd(walker.currentNode, word.index + word[0].length);
+        const lines = new Set([...range.getClientRects()].map((box) => box.top));
+        if (lines.size > 1) split.push(word[0]);
+      }
+  }
+  return split;
+}"""
+HARDWARE = (
+    "#what-the-simulator-shows",
+    "#installing-pytorch",
+    "#macos-and-windows",
+    "#checking-your-hardware",
+)
 
 
 def pages(site):
@@ -41,11 +62,15 @@ class Links(HTMLParser):
 def test_every_page_loads_cleanly_and_fits(site, new_tab, width, theme):
     tab, too_wide = new_tab(width, color_scheme=theme), {}
     for path in pages(site):
+        if "This page has moved" in path.read_text(encoding="utf-8"):
+            continue
         tab.goto(path.relative_to(site).as_posix())
         assert tab.get_attribute("html", "data-theme") == theme
         tab.evaluate("document.querySelectorAll('article details').forEach(d => d.open = true)")
         if excess := tab.evaluate(OVERFLOW):
             too_wide[path.name] = excess
+        elif words := tab.evaluate(SPLIT_WORDS):
+            too_wide[path.name] = words
     assert too_wide == {}
 
 
@@ -62,18 +87,52 @@ def test_no_link_within_the_site_is_broken(site):
     assert broken == []
 
 
-def test_search_leads_from_an_error_message_to_its_cause(new_tab):
+@pytest.mark.parametrize("anchor", ["", *HARDWARE])
+def test_the_old_address_of_the_hardware_page_leads_to_its_section(new_tab, anchor):
     tab = new_tab()
-    tab.goto("search.html?q=address+already+in+use")
-    first = tab.locator("#search-results li a").first
-    assert "troubleshooting.html" in first.get_attribute("href")
+    tab.goto(f"hardware.html{anchor}", wait_until="commit")
+    tab.wait_for_url(f"**/install.html{anchor or '#hardware'}")
+    assert tab.locator(anchor or "#hardware").count() == 1
+
+
+def test_on_a_phone_the_drawer_closes_on_the_chosen_section(new_tab):
+    tab = new_tab(360)
+    tab.goto("install.html")
+    tab.click(".secondary-toggle")
+    tab.click("dialog[open] a[href='#hardware']")
+    tab.wait_for_function("!document.querySelector('dialog[open]')")
+    tab.wait_for_function("Math.abs(hardware.getBoundingClientRect().top) < 200")
+
+
+def test_on_a_phone_printed_sentences_wrap_and_tables_do_not(site, new_tab):
+    sentence = "Rank 1 never reached the all-reduce that the other ranks have been waiting in."
+    table = "rank  samples  loss  seconds waited  bytes sent  bytes received\n" * 2
+    blocks = "".join(
+        f'<div class="highlight-none" id="{name}"><pre>{text}</pre></div>'
+        for name, text in {"sentence": sentence, "table": table}.items()
+    )
+    page = (site / "install.html").read_text().replace("</article>", f"{blocks}</article>")
+    tab = new_tab(360)
+    tab.route("**/install.html", lambda route: route.fulfill(body=page, content_type="text/html"))
+    tab.goto("install.html")
+    scrolls = "pre => pre.scrollWidth > pre.clientWidth"
+    assert not tab.locator("#sentence pre").evaluate(scrolls)
+    assert tab.locator("#table pre").evaluate(scrolls)
+    assert tab.text_content("#sentence pre") == sentence
+
+
+def test_an_example_that_a_lesson_shows_is_highlighted(new_tab):
+    tab = new_tab()
+    tab.goto("lessons/2_data_parallel/ddp_basics.html")
+    assert tab.locator(".shown-source .kn").first.inner_text() in ("import", "from")
 
 
 def test_the_landing_page_fits_one_screen(new_tab):
     tab = new_tab(1280, 720)
     tab.goto("index.html")
     cards = tab.locator("article .sd-card")
-    assert cards.count() == 4
+    titles = cards.locator(".sd-card-title").all_inner_texts()
+    assert len(titles) == 5 and {"My job is slow", "Port my script"} < set(titles)
     for part in [*cards.all(), tab.locator(".sphx-glr-script-out")]:
         box = part.bounding_box()
         assert box["y"] + box["height"] <= 720

@@ -67,9 +67,18 @@ def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("course")
     for folder in ("everyrank", "tools", "docs/_static", "docs/_templates"):
         shutil.copytree(ROOT / folder, root / folder)
-    for file in ("conftest.py", "docs/conf.py"):
+    for file in (
+        "conftest.py",
+        "docs/conf.py",
+        "LICENSE",
+        "Makefile",
+        "pyproject.toml",
+        "README.md",
+    ):
         shutil.copy(ROOT / file, root / file)
-    (root / "docs/index.rst").write_text("Home\n====\n\n.. toctree::\n\n   lessons/index\n")
+    contents = ".. toctree::\n\n   install\n   lessons/index\n"
+    (root / "docs/index.rst").write_text(f"Home\n====\n\n{contents}")
+    (root / "docs/install.rst").write_text("Installing\n==========\n\n.. installation::\n")
     write(root, "01_other", "Text.", "print(1)", part="2_second")
     write(root, "01_tiny", PROSE, CODE)
     (root / "tutorials/3_empty").mkdir()
@@ -255,10 +264,11 @@ def test_masks_are_narrow(old, new, same):
 
 
 def test_the_site_is_complete_offline_and_reruns_only_what_changed(course):
-    def build():
+    def build(repository=""):
         """Return the number of lessons that were executed."""
         command = ["-m", "sphinx", "--fail-on-warning", "docs", "docs/_build/html"]
-        status, output = run(course, sys.executable, *command, EVERYRANK_CIFAR10="/elsewhere")
+        variables = {"EVERYRANK_CIFAR10": "/elsewhere", "SITE_REPOSITORY": repository}
+        status, output = run(course, sys.executable, *command, **variables)
         assert status == 0, output
         return int(re.search(r"successfully executed (\d+) out of", output)[1])
 
@@ -272,11 +282,17 @@ def test_the_site_is_complete_offline_and_reruns_only_what_changed(course):
     assert not re.search(r'(src|<link[^>]*href)="(https?:)?//', page)
     assert "3_empty" not in (site / "lessons/index.html").read_text()
     downloads = re.findall(r'href="../../(_downloads/[^"]+)"', page)
-    offered = {(site / path).read_bytes() for path in downloads}
-    assert offered == {tiny.notebook.read_bytes(), tiny.script.read_bytes()}
+    offered = {(site / path).suffix: site / path for path in downloads}
+    assert offered.keys() == {".ipynb", ".py", ".whl"}
+    assert offered[".py"].read_text().endswith(tiny.read())
+    stored, copy = (
+        nbformat.read(x, as_version=4).cells for x in (tiny.notebook, offered[".ipynb"])
+    )
+    assert (copy[0], copy[3:]) == (stored[0], stored[2:])
 
     replace(tiny.script, ":lesson:`other`", "below")
-    assert build() == 1
+    assert build("https://github.com/example/course") == 1
+    assert "Open in Colab" in (site / "lessons/2_second/other.html").read_text()
     shutil.rmtree(course / "tutorials/2_second")
     replace(course / "everyrank/_launch/api.py", "import inspect", "import inspect  # changed")
     assert build() == 1
