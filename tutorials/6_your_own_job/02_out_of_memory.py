@@ -6,16 +6,26 @@ Your job survives its first step and runs out of memory in its second. You shard
 devices, and it still runs out. What is in there?
 
 Only the fullest moment of a step matters, and a cure helps only if it shrinks what is alive at that
-moment. You will find that moment, and then measure four cures that leave the gradients as they
-were: accumulation, activation checkpointing, a chunked loss and sharding. Read :lesson:`fsdp`
-first.
+moment. You will find that moment, and then measure four cures. All leave the gradients as they
+were, and each has a price, so find the largest item first:
+
+======================================  ========================  ===============================
+The largest item                        The cure                  Its price
+======================================  ========================  ===============================
+Anything that grows with the batch      Gradient accumulation     Smaller kernels
+What blocks save for the backward pass  Activation checkpointing  A second forward pass
+The scores over a large vocabulary      A chunked loss            A second pass of the last layer
+Weights, gradients and optimizer state  Sharding, with FSDP       Communication
+======================================  ========================  ===============================
+
+If a job has failed already, :doc:`/troubleshooting` goes from the moment of the error to its cause.
 """
 
 # %%
 # The job
 # -------
-# We give the course's transformer a vocabulary that is 32 times its width, about the proportion of
-# Llama 3 8B. The model computes its own loss, and takes the function for that as an argument, since
+# We give the course's small transformer, :mod:`~everyrank.tiny`, a vocabulary that is 32 times its
+# width, about the proportion of Llama 3 8B. The model takes its loss function as an argument, since
 # one cure will replace it. ``record_function`` only names a phase of the step for the profiler.
 
 import json
@@ -48,7 +58,7 @@ def whole_loss(head: nn.Module, hidden: Tensor, y: Tensor) -> Tensor:
 class Model(nn.Module):
     def __init__(self, loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = whole_loss) -> None:
         super().__init__()
-        self.body: Any = tiny.Transformer(WIDTH, DEPTH, length=LENGTH)
+        self.body = tiny.Transformer(WIDTH, DEPTH, length=LENGTH)
         self.body.embed.tokens = nn.Embedding(VOCABULARY, WIDTH)
         self.body.head = nn.Identity()
         self.head, self.loss = nn.Linear(WIDTH, VOCABULARY, bias=False), loss
@@ -77,10 +87,11 @@ def train(build: Callable[[], Model], micro_batches: int) -> torch.optim.Optimiz
 
 
 # %%
-# Estimate first. The weights take :math:`W` bytes, Adam's two averages :math:`2W`, and the
-# gradients another :math:`W`. For each token, a block of this model saves about 16 vectors as long
-# as the width: its *activations*. And each token has a score, or *logit*, for every entry of the
-# vocabulary. All are in float32, at four bytes a number.
+# Estimate first, at four bytes a number. The weights take :math:`W` bytes, Adam's two averages
+# :math:`2W`, and the gradients another :math:`W`. Each token has a score, or *logit*, for every
+# entry of the vocabulary. And for each token, a block saves 16 vectors as long as the width for the
+# backward pass, its *activations*: four around its two norms, four in attention, and eight in the
+# MLP, which is four times as wide and saves twice.
 
 W = sum(p.nbytes for p in Model().parameters())
 ACTIVATIONS = DEPTH * 16 * ROWS * LENGTH * WIDTH * 4
@@ -95,8 +106,10 @@ print(f"W = {W / MB:.1f} MB, activations {ACTIVATIONS / MB:.1f} MB, logits {LOGI
 # On an accelerator you would call ``torch.accelerator.reset_peak_memory_stats()`` before a step,
 # and ask ``torch.accelerator.max_memory_allocated()`` after it. The CPU has no such counter, but
 # its profiler reports every allocation and release, so this lesson stays on the CPU even if you
-# have an accelerator. We book each allocation to the phase that made it, until it is released. You
-# can take this cell on trust: ``measure`` trains for two steps, and returns what they held.
+# have an accelerator.
+#
+# You can skip the next cell, which reads the profiler's trace. Its ``measure`` trains for two
+# steps, and books each allocation to the phase that made it, until it is released.
 
 PHASES = ("build", "optimizer", "forward", "loss", "backward")
 
@@ -146,6 +159,10 @@ def measure(build: Callable[[], Model], micro_batches: int = 1) -> Run:
     whole = [a.full_tensor() if isinstance(a, DTensor) else a for a in averages]
     return Run(history(events), nn.utils.parameters_to_vector(whole))
 
+
+# %%
+# :func:`~everyrank.launch` runs a function in new processes, the *ranks*, and returns a list of
+# their results. One is enough for now.
 
 plain = launch(measure, Model, world_size=1, device="cpu")[0]
 
@@ -232,7 +249,7 @@ def chunked_loss(head: nn.Module, hidden: Tensor, y: Tensor) -> Tensor:
 
     chunks = zip(hidden.chunk(PIECES), y.chunk(PIECES), strict=True)
     sums = [checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]
-    return torch.stack(sums).sum() / len(y)
+    return torch.stack(sums).sum() / (y != -100).sum()  # cross_entropy skips labels of -100
 
 
 # %%
@@ -272,9 +289,11 @@ for name, run in launch(cures, world_size=1, device="cpu")[0].items():
 #
 # Why FSDP sometimes saves nothing
 # --------------------------------
-# Sharding divides the model state among the ranks, and nothing else. We try it on the plain model
-# and on the lean one, and also with the usual mistake: a single ``fully_shard``, on the whole
-# model, the *root*. Each rank takes the same batch as before, so that only the sharding differs.
+# *Fully sharded data parallelism* (:lesson:`fsdp`) divides the model state among :math:`N` ranks,
+# and nothing else. Each call of ``fully_shard`` makes a module a *unit*, whose weights the ranks of
+# a *mesh* gather just before it runs. We try it on the plain model and on the lean one, and also
+# with the usual mistake: a single call, on the whole model, the *root*. Each rank takes the same
+# batch as before, so that only the sharding differs.
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -308,34 +327,25 @@ assert peaks["lean, blocks sharded"] < 0.85 * peaks["lean"]
 
 # %%
 
-fig, ax = figures.subplots(figsize=(6.4, 3.4))
-futile = ("plain, sharded", "lean, root sharded")
-colors = ["#D55E00" if name in futile else "0.55" for name in peaks]
-bars = ax.barh(list(peaks), [peak / MB for peak in peaks.values()], color=colors)
-ax.bar_label(bars, fmt="%.1f", padding=3)
-ax.invert_yaxis()
-ax.margins(x=0.12)
-ax.set(xlabel="peak of a rank (MB)")
-fig.suptitle("Sharding pays once the rest is small, and only block by block")
-figures.show(
-    fig,
+figures.show_bars(
+    {name: peak / MB for name, peak in peaks.items()},
+    xlabel="peak of a rank (MB)",
+    label="{:.1f}",
+    title="Sharding pays once the rest is small, and only block by block",
     alt="Eight bars of peak memory. Accumulation, checkpointing and a chunked loss each lower the "
     "plain step's, and the lean model has about a third of it. Sharding the plain model, or only "
     "the root of the lean one, changes little. The lean model with its blocks sharded is lowest.",
 )
 
 # %%
-# Between steps all three sharded runs hold :math:`3W/N`, and look like a success. But the two
-# orange bars have saved less than a tenth. The plain model's peak is mostly activations and logits,
-# so no number of ranks would remove more than its :math:`3W`. With the root as the only unit, a
-# rank gathers all the weights at once, and holds them whole through both passes, on top of its
-# shards. Only the last run shards what is largest, and keeps most of it sharded during the step.
+# Between steps all three sharded runs hold :math:`3W/N`, or 4 MB, and look like a success. But at
+# the peak, the first two have saved less than a tenth. The plain model's is mostly activations and
+# logits, so no number of ranks would remove more than its :math:`3W`. With the root as the only
+# unit, a rank holds all the weights through both passes, on top of its shards. Only the last run
+# shards what is largest, and keeps most of it sharded during the step.
 #
 # Your own job
 # ------------
-# Find the largest item first, since each cure has a price: smaller kernels for accumulation, a
-# repeated forward pass for checkpointing and chunking, and traffic for sharding.
-#
 # The same arithmetic holds at full size. One sequence of 8,192 tokens, with Llama 3's vocabulary of
 # 128,256, has 4.2 GB of float32 logits, and so a spike of 12.6 GB. For such a loss, PyTorch 2.14
 # has ``torch.nn.functional.linear_cross_entropy``, which works in chunks if you pass ``options``.
@@ -347,16 +357,13 @@ figures.show(
 #
 #    everyrank plan MODEL --devices 8 --memory 80 --length 8192
 #
-# :doc:`The planner's page </plan>` explains its answer. If a job has failed already,
-# :doc:`/troubleshooting` goes from the moment of the error to its cause.
-#
-# :doc:`/parallelism` helps you to choose a method when no cure on one device is enough. Next,
-# :lesson:`port_your_script` takes a whole script to many ranks.
+# :doc:`The planner's page </plan>` explains its answer, and :doc:`/parallelism` helps you to choose
+# a method. Next, :lesson:`port_your_script` takes a whole script to many ranks.
 #
 # Exercise
 # --------
 # A job may also train for hours, and run out of memory in its first evaluation. Return the mean
-# loss of some batches, all of one size, without holding on to their activations.
+# loss of some batches, all of one size, without saving activations. Training goes on afterwards.
 
 
 def evaluate(model: Model, batches: list[tuple[Tensor, Tensor]]) -> float:
@@ -364,16 +371,19 @@ def evaluate(model: Model, batches: list[tuple[Tensor, Tensor]]) -> float:
 
 
 # %%
-# The check compares the loss, and wants a peak below the activations of one batch.
+# The check adds dropout, compares the loss, and wants a peak below the activations of one batch.
 
 
 def test_evaluate() -> None:
+    torch.manual_seed(0)
     model, batches = Model(), list(zip(inputs, targets, strict=True))
+    expected = model(inputs.flatten(0, 1), targets).item()
+    model.body.head = nn.Dropout(0.5)
     loss, events = trace(partial(evaluate, model, batches))
-    expected = sum(model(x, y).item() for x, y in batches) / len(batches)
     assert abs(loss - expected) < 1e-4, f"the mean loss is {expected:.4f}, not {loss:.4f}"
     peak = max(held.total() for held in history(events))
     assert peak < ACTIVATIONS, f"it peaks at {peak / MB:.0f} MB, so it still saves activations"
+    assert model.training and model(*batches[0]).requires_grad, "the model isn't ready to train"
 
 
 check(test_evaluate, world_size=1)
