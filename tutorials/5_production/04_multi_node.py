@@ -25,123 +25,63 @@ Read :lesson:`ddp_basics` first.
 #    # on machine B
 #    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --master-port 29500 --node-rank 1 job.py
 #
-# The function below does the same, and gives each agent a working folder of its own for a disk. It
-# returns what the workers leave there. ``python -m torch.distributed.run`` is ``torchrun``.
+# Our job trains with DDP, and nothing in it mentions machines. It stays on the CPU, because our two
+# machines would otherwise both claim device 0. Each worker reports the variables that its agent
+# gave it, its weights, and its open TCP connections.
 
-import inspect
+from everyrank import examples
+
+examples.show("where_am_i.py", "train", "main")
+
+# %%
+# We run both commands at once, each in a folder that stands for its machine's disk. Before you do,
+# predict: what are the rank and the local rank of machine B's first worker?
+
 import json
-import os
 import socket
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from everyrank import check, current_device, figures, launch
+scratch = tempfile.TemporaryDirectory()
+disks = {machine: Path(scratch.name, machine) for machine in "AB"}
+for disk in disks.values():
+    disk.mkdir()
 
-Report = dict[str, Any]
-# A new job must not inherit its place from one that we are already in.
-INHERITED = ("RANK", "LOCAL_", "WORLD_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "PET_")
 
-
-def run_agents(source: str, flags: dict[str, str]) -> list[Report]:
-    """Run a script under one agent for each machine in ``flags``, and return its ranks' reports."""
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]  # a free one
-    env = {name: value for name, value in os.environ.items() if not name.startswith(INHERITED)}
-    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryFile("w+") as log:
-        agents = []
-        for machine, own in flags.items():
-            (disk := Path(root, machine)).mkdir()
-            (disk / "job.py").write_text(source)
-            options = f"--nnodes={len(flags)} {own.format(port=port)} job.py".split()
-            command = [sys.executable, "-m", "torch.distributed.run", *options]
-            agents.append(subprocess.Popen(command, cwd=disk, env=env, stdout=log, stderr=log))
-        try:
-            statuses = [agent.wait(timeout=300) for agent in agents]
-        finally:
-            for agent in agents:
-                agent.terminate()  # Unlike a kill, this lets an agent stop its workers.
-        log.seek(0)
-        assert not any(statuses), log.read()
-        files = Path(root).glob("*/*.json")
-        reports = [json.loads(file.read_text()) | {"machine": file.parent.name} for file in files]
-    return sorted(reports, key=lambda report: report["RANK"])
+        return probe.getsockname()[1]
 
 
-# %%
-# The workers train with DDP, and nothing in ``train`` mentions machines. They stay on the CPU,
-# because our two machines would otherwise both claim device 0. Each reports the variables that its
-# agent gave it, its weights, and its open TCP connections.
+def run_agents(**flags: str) -> list[dict]:
+    """Run torchrun with each machine's flags. Print and return the reports, in rank order."""
+    outputs = examples.run_together(
+        {disks[name]: f"torchrun --nnodes 2 {flags[name]} examples/where_am_i.py" for name in flags}
+    )
+    reports = []
+    for name, output in zip(flags, outputs, strict=True):
+        lines = [line for line in output.splitlines() if line.startswith("{")]
+        reports += [json.loads(line) | {"machine": name} for line in lines]
+    reports.sort(key=lambda report: report["RANK"])
+
+    columns = ["machine", "GROUP_RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
+    print(*columns, sep="  ")
+    for report in reports:
+        print(*(f"{report[column]:>{len(column)}}" for column in columns), sep="  ")
+    return reports
 
 
-def train(rank: int, world_size: int, wrap: Callable[[nn.Module], nn.Module]) -> torch.Tensor:
-    torch.manual_seed(0)
-    batches, model = torch.randn(10, 16, 4), nn.Linear(4, 1)  # (steps, batch, features)
-    wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in batches:
-        x = batch.chunk(world_size)[rank]
-        optimizer.zero_grad()
-        (wrapped(x) - x[:, :1]).square().mean().backward()
-        optimizer.step()
-    return model.weight.detach()
-
-
-def report(**findings: object) -> None:
-    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_PORT"]
-    with open(f"{os.environ['RANK']}.json", "w") as file:
-        json.dump({name: int(os.environ[name]) for name in names} | findings, file)
-
-
-def worker() -> None:
-    import psutil
-
-    dist.init_process_group(dist.get_default_backend_for_device("cpu"))
-    weight = train(dist.get_rank(), dist.get_world_size(), DistributedDataParallel)
-    ports = [(c.laddr.port, c.raddr.port) for c in psutil.Process().net_connections() if c.raddr]
-    report(weight=weight.tolist(), ports=ports)
-    dist.barrier()  # Keep the connections open until every rank has listed them.
-    dist.destroy_process_group()
-
-
-IMPORTS = """
-from collections.abc import Callable
-import json, os, torch, torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-"""
-source = IMPORTS + "".join(inspect.getsource(f) for f in (train, report, worker)) + "worker()"
-
-# %%
-# Before you run it, predict: what are the rank and the local rank of machine B's first worker?
-#
-# We start the agents from a ``launch`` of one rank, so that they start only once even if this whole
-# lesson runs under ``torchrun``.
-
-
-def show(reports: list[Report]) -> None:
-    names = ["machine", "GROUP_RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
-    for row in [names, *([report[name] for name in names] for report in reports)]:
-        print(*(f"{value:>{len(name)}}" for name, value in zip(names, row, strict=True)), sep="  ")
-
-
-static = "--nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
-flags = {"A": f"{static} --node-rank=0", "B": f"{static} --node-rank=1"}
-(reports,) = launch(run_agents, source, flags, world_size=1)
-show(reports)
+static = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+reports = run_agents(A=f"{static} --node-rank 0", B=f"{static} --node-rank 1")
 
 places = [(r["machine"], r["LOCAL_RANK"]) for r in reports]
 assert places == [("A", 0), ("A", 1), ("B", 0), ("B", 1)]
+one_process = examples.load("where_am_i.py").train(0, 1, wrap=lambda model: model)
 for r in reports:
-    assert_close(torch.tensor(r["weight"]), train(0, 1, wrap=lambda model: model))
+    assert_close(torch.tensor(r["weight"]), one_process)
 print("All four ranks hold the weights that one process gets on the whole batch.")
 
 # %%
@@ -164,6 +104,11 @@ direct = {(a, b) for a, b in pairs if a < b}
 assert to_store == {0, 1, 2, 3}
 assert direct == {(a, b) for a in range(4) for b in range(a + 1, 4)}
 crossing = {(a, b) for a, b in direct if reports[a]["machine"] != reports[b]["machine"]}
+
+# %%
+# All four ranks reach the store, and every pair of them has a connection of its own.
+
+from everyrank import figures
 
 fig, ax = figures.subplots(figsize=(6.4, 3.2))
 spot = {r["RANK"]: (1.6 + 2.2 * r["GROUP_RANK"], 1 - r["LOCAL_RANK"]) for r in reports}
@@ -223,14 +168,11 @@ figures.show(
 # their own names, and so which of them is the host. Ours must be told, with ``is_host`` and
 # ``--local-addr``: their names are two spellings of loopback. This time B has only one worker.
 
-c10d = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port} --rdzv-id=lesson"
-flags = {
-    "A": f"{c10d} --rdzv-conf=is_host=1 --local-addr=localhost --nproc-per-node=2 --node-rank=0",
-    "B": f"{c10d} --rdzv-conf=is_host=0 --local-addr=127.0.0.1 --nproc-per-node=1 --node-rank=1",
-}
-source = f"import json, os\n{inspect.getsource(report)}report()"
-(reports,) = launch(run_agents, source, flags, world_size=1)
-show(reports)
+c10d = f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-id lesson"
+reports = run_agents(
+    A=f"{c10d} --rdzv-conf is_host=1 --local-addr localhost --nproc-per-node 2 --node-rank 0",
+    B=f"{c10d} --rdzv-conf is_host=0 --local-addr 127.0.0.1 --nproc-per-node 1 --node-rank 1",
+)
 assert [(r["machine"], r["LOCAL_RANK"]) for r in reports] == [("B", 0), ("A", 0), ("A", 1)]
 
 # %%
@@ -243,56 +185,31 @@ assert [(r["machine"], r["LOCAL_RANK"]) for r in reports] == [("B", 0), ("A", 0)
 # On most clusters Slurm chooses the machines. ``sbatch`` runs a script once, on one of them, and
 # ``srun`` in that script starts a command on all of them. Ask for one task on each node, the agent,
 # and leave the workers to it. This is ``examples/train.sbatch``:
-#
-# .. code-block:: bash
-#
-#    #!/bin/bash
-#    # Activate your Python environment, then:
-#    #   sbatch --nodes=2 --gpus-per-node=8 train.sbatch train.py [its arguments]
-#    #SBATCH --job-name=train
-#    #SBATCH --nodes=2
-#    #SBATCH --ntasks-per-node=1
-#    #SBATCH --exclusive
-#    #SBATCH --mem=0
-#    #SBATCH --time=01:00:00
-#    #SBATCH --output=%x-%j.log
-#    set -euo pipefail
-#
-#    # If a node's name doesn't lead to the network that you want, name the interface:
-#    # export GLOO_SOCKET_IFNAME=eth0 NCCL_SOCKET_IFNAME=eth0
-#
-#    # This script runs once, on one of the job's nodes. The agents meet there.
-#    endpoint="$(hostname):$((20000 + SLURM_JOB_ID % 10000))"
-#
-#    # One agent a node. "auto" is a rank for each accelerator or, with none, for each CPU.
-#    srun --kill-on-bad-exit=1 torchrun \
-#        --nnodes="$SLURM_JOB_NUM_NODES" \
-#        --nproc-per-node="${RANKS_PER_NODE:-auto}" \
-#        --rdzv-backend=c10d \
-#        --rdzv-endpoint="$endpoint" \
-#        --rdzv-id="$SLURM_JOB_ID" \
-#        "$@"
-#
+
+examples.show("train.sbatch")
+
+# %%
 # Add your site's ``--partition`` and ``--account``. The port comes from the job's number, so two
 # jobs are unlikely to want the same one. ``--kill-on-bad-exit`` stops all the nodes when one agent
-# fails, where they might otherwise wait for it at your expense. The course's tests run this file
-# under a real Slurm, on CPUs: :doc:`/cluster` has the details, and commands for ``mpirun``.
+# fails, where they might otherwise wait for it at your expense. :doc:`/cluster` has commands for
+# ``srun`` alone and for ``mpirun``.
 #
 # Without a shared disk
 # ---------------------
 # The same path may now name a different file on each machine. From here on we use four ranks from
-# ``launch``, and let ranks 0 and 1 see one folder and ranks 2 and 3 another.
+# ``launch``, and let ranks 0 and 1 see A's folder and ranks 2 and 3 see B's.
 #
 # **Data.** On one machine, rank 0 downloads the data while the others wait at a barrier. On two,
 # that job belongs to *local* rank 0. Unless the disk is shared after all: then the machines would
 # write over each other, and it is global rank 0's again.
 
-scratch = tempfile.TemporaryDirectory()
-root = Path(scratch.name)
+import torch.distributed as dist
+
+from everyrank import check, current_device, launch
 
 
 def my_disk() -> Path:
-    disk = root / "AB"[dist.get_rank() // 2]
+    disk = disks["AB"[dist.get_rank() // 2]]
     disk.mkdir(parents=True, exist_ok=True)
     return disk
 
@@ -318,6 +235,9 @@ for once_per, expected in [("job", [True, True, False, False]), ("machine", [Tru
 # **Checkpoints.** A missing data file at least raises an error. A missing checkpoint doesn't,
 # because scripts resume with "load it if it exists". Here rank 0 saves after five steps, and a
 # second job takes five more.
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 
 def five_steps(name: str, broadcast: bool) -> torch.Tensor:
@@ -365,17 +285,9 @@ scratch.cleanup()
 # in :lesson:`sharded_checkpoints` every rank writes a file of its own, which any rank may need
 # when loading.
 #
-# Takeaways
-# ---------
-# - A job is one agent on each machine and one meeting address. The training code doesn't change.
-# - The global rank chooses data, and the local rank a device. Don't assume where rank 0 is.
-# - Ranks connect to each other directly. If they meet and then fail, name the interface.
-# - Never let each rank decide from its own disk what the job does next.
-# - Links between machines are usually slower than those inside one. Keep the busiest groups within
-#   a machine, as in :lesson:`groups_and_meshes`.
-#
-# The more machines you use, the likelier it is that one fails during a run. The next lesson,
-# :lesson:`fault_tolerance`, makes a job survive that.
+# Links between machines are usually slower than those inside one, so keep the busiest groups within
+# a machine, as in :lesson:`groups_and_meshes`. And the more machines you use, the likelier it is
+# that one fails during a run. The next lesson, :lesson:`fault_tolerance`, makes a job survive that.
 #
 # Exercise
 # --------
@@ -397,11 +309,14 @@ def test_step_to_resume() -> None:
     cases = [
         ([[100, 200, 300], [100, 200]], 200),
         ([[100, 200, 400], [100, 200, 300]], 200),
+        ([[900, 1000, 80], [1000, 80, 900]], 1000),
+        ([[100], [200]], None),
         ([[100], []], None),
+        ([[0], [0, 100]], 0),
     ]
-    for disks, expected in cases:
-        step = step_to_resume(disks[dist.get_rank()])
-        assert step == expected, f"with {disks} on the disks, you chose {step}, not {expected}"
+    for held, expected in cases:
+        step = step_to_resume(held[dist.get_rank()])
+        assert step == expected, f"with {held} on the disks, you chose {step}, not {expected}"
 
 
 check(test_step_to_resume)
@@ -414,9 +329,9 @@ check(test_step_to_resume)
 #    .. code-block:: python
 #
 #       def step_to_resume(mine: list[int]) -> int | None:
-#           disks = [None] * dist.get_world_size()
-#           dist.all_gather_object(disks, mine)
-#           return max(set(mine).intersection(*disks), default=None)
+#           lists = [None] * dist.get_world_size()
+#           dist.all_gather_object(lists, mine)
+#           return max(set(mine).intersection(*lists), default=None)
 #
 # .. dropdown:: A plausible wrong answer
 #
