@@ -1,0 +1,62 @@
+"""A job whose last rank gets stuck for a while, and the evidence that plain PyTorch can keep of it.
+
+    torchrun --standalone --nproc-per-node 3 examples/stuck_rank.py [--roll-call]
+
+A step that takes too long leaves every rank's stack in stacks/, and its Flight Recorder's record in
+dumps/. With --roll-call the job fails instead, and names the rank.
+"""
+
+import faulthandler
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def dump_record() -> None:
+    c10d: Any = torch._C._distributed_c10d  # Private, and may change. This one is for Gloo.
+    Path(f"dumps/rank_{dist.get_rank()}").write_bytes(c10d._dump_fr_trace())
+
+
+@contextmanager
+def watchdog(seconds: float) -> Iterator[None]:
+    """If the block takes longer than this, write down where this rank is, and what it has sent."""
+    timer = threading.Timer(seconds, dump_record)
+    with open(f"stacks/rank_{dist.get_rank()}", "a") as file:
+        faulthandler.dump_traceback_later(seconds, file=file)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            faulthandler.cancel_dump_traceback_later()
+
+
+def read_shard(step: int) -> torch.Tensor:
+    if step == 5 and dist.get_rank() == dist.get_world_size() - 1:
+        time.sleep(6)  # A disk that doesn't answer.
+    return torch.ones(3)
+
+
+def train(roll_call: bool) -> None:
+    for step in range(1, 6):
+        with watchdog(seconds=2):
+            batch = read_shard(step)
+            if roll_call:
+                dist.monitored_barrier(timeout=timedelta(seconds=2), wait_all_ranks=True)
+            dist.all_reduce(batch)
+
+
+if __name__ == "__main__":
+    for folder in ("dumps", "stacks"):
+        Path(folder).mkdir(exist_ok=True)
+    dist.init_process_group("gloo")
+    train("--roll-call" in sys.argv)
+    dist.destroy_process_group()
