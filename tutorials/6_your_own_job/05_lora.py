@@ -5,9 +5,13 @@ LoRA on many ranks
 You fine-tune with LoRA, so almost all of your model is frozen. Does that make the job almost free
 to distribute?
 
-Under DDP it nearly does. Under FSDP the frozen weights still travel in every forward pass, which is
-also why generating text from a sharded model can hang. You will count what each rank holds and
-sends, save the adapters alone, and generate safely. Read :lesson:`fsdp` first.
+It depends on what the job's processes, its *ranks*, hold. Under ``DistributedDataParallel``
+(:lesson:`DDP <ddp_basics>`) each has the whole model and they exchange only gradients, so it nearly
+does. Under :lesson:`FSDP <fsdp>` each has a *shard* of every weight, and they gather a block's
+weights whenever it runs, frozen or not. That is also why generating text can hang.
+
+You will count what each rank holds and sends, save the adapters alone, and generate safely. For a
+script that does LoRA on a pretrained model and your own conversations, see :doc:`/finetune`.
 """
 
 # %%
@@ -16,7 +20,8 @@ sends, save the adapters alone, and generate safely. Read :lesson:`fsdp` first.
 # *Low-rank adaptation* (LoRA) freezes a linear layer, and trains two thin matrices beside it, an
 # *adapter*. The first narrows the input to a few numbers, and the second widens them again. The
 # literature calls that narrow width the adapter's rank, but here a rank is always a process. The
-# second matrix starts at zero, so training begins from exactly the model that you had.
+# second matrix starts at zero, so training begins from exactly the model that you had. Ours is the
+# course's small transformer, :mod:`~everyrank.tiny`.
 
 from collections.abc import Callable
 from typing import Any
@@ -58,14 +63,22 @@ ADAPTERS = sum(p.nbytes for p in make_model().parameters() if p.requires_grad)
 print(f"The model has {WHOLE:,} bytes, and its adapters {ADAPTERS:,}: {ADAPTERS / WHOLE:.1%}.")
 
 # %%
-# The ``peft`` library's ``get_peft_model`` does the same to a real model, and also calls
-# the two matrices ``lora_A`` and ``lora_B``. The share is smaller there, because a layer grows with
-# the square of its width, and an adapter only with the width.
+# The share is smaller in a real model, because a layer grows with the square of its width, and an
+# adapter only with the width: on a layer of 4,096 by 4,096, ours would add 0.2%.
+#
+# ``Adapted`` assumes float32 weights, and a model that calls its linear layers rather than reading
+# their ``weight``. For a real one, use the ``peft`` library, which also names the two matrices
+# ``lora_A`` and ``lora_B``:
+#
+# .. code-block:: python
+#
+#    model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear"))
 #
 # What a rank holds, and what it sends
 # ------------------------------------
-# Neither DDP nor ``fully_shard`` needs to be told about LoRA: both look at ``requires_grad``. But
-# freeze *before* you wrap. DDP lists the gradients that it will wait for when it is built.
+# Neither DDP nor FSDP's ``fully_shard`` needs to be told about LoRA: both look at
+# ``requires_grad``. But freeze *before* you wrap. DDP lists the gradients that it will wait for
+# when it is built.
 #
 # Our model is to learn two sentences by heart, one on each rank.
 
@@ -105,8 +118,11 @@ def my_rows() -> Tensor:
 
 
 # %%
-# We count the bytes of a rank's weights, gradients and Adam's two moments, and record the
-# collectives of a step. Predict which of the four jobs communicates least.
+# :func:`~everyrank.launch` runs a function on two ranks, and returns their results. Ours counts the
+# bytes of a rank's weights, gradients and Adam's two averages. :func:`~everyrank.record` notes the
+# *collectives*, the calls in which all ranks exchange tensors, and the ``span`` in ``train`` picks
+# out those of the last step. Gradients are averaged by an *all-reduce* or a *reduce-scatter*, and
+# weights are put together by an *all-gather*. Predict which of the four jobs communicates least.
 
 JOBS = {
     "DDP": (ddp, False),
@@ -144,31 +160,36 @@ assert gathered["FSDP, LoRA"] > gathered["FSDP"] > WHOLE and gathered["DDP, LoRA
 
 # %%
 
-fig, (left, right) = figures.subplots(1, 2, figsize=(6.4, 2.6), sharey=True)
-names = list(JOBS)
-gradients, weights = ([sizes[name] / 1e6 for name in names] for sizes in (reduced, gathered))
-left.barh(names, [held[name] / 1e6 for name in names], color="0.55")
-right.barh(names, gradients, color="0.25", label="gradients")
-right.barh(names, weights, left=gradients, color="0.75", label="weights")
-left.set(xlabel="held by a rank (MB)")
-right.set(xlabel="in a step's collectives (MB)")
-left.invert_yaxis()
-right.legend(loc="upper right")
-fig.suptitle("LoRA removes the gradients' traffic, but not the weights'")
-figures.show(
-    fig,
+figures.show_bars(
+    {name: held[name] / 1e6 for name in JOBS},
+    xlabel="held by a rank (MB)",
+    label="{:.1f}",
+    title="With LoRA, a rank holds under a third as much",
     alt="Bars for DDP and FSDP, with and without LoRA. LoRA cuts what a rank holds to under a "
-    "third. It cuts DDP's traffic to almost nothing, while FSDP gathers as many weights as before.",
+    "third, and FSDP halves it.",
 )
 
 # %%
-# A frozen weight has no gradient and no moments, so it costs a quarter of a trained one. But a
-# layer can't run without it, so FSDP gathers each block for the forward pass, and again for the
-# backward pass, which goes through the frozen layers to reach the adapters before them. For the
-# same reason, most activations are still saved.
+# A frozen weight has no gradient and no averages, so it costs a quarter of a trained one.
+
+# sphinx_gallery_thumbnail_number = 2
+figures.show_bars(
+    {name: {"gradients": reduced[name] / 1e6, "weights": gathered[name] / 1e6} for name in JOBS},
+    xlabel="in a step's collectives (MB)",
+    label="{:.2f}",
+    title="LoRA removes the gradients' traffic, but not the weights'",
+    alt="Bars for the same four jobs. LoRA cuts DDP's traffic to almost nothing, while FSDP "
+    "gathers as many weights as before.",
+)
+
+# %%
+# A layer can't run without its frozen weights, so FSDP gathers each block for the forward pass, and
+# again for the backward pass, which goes through the frozen layers to reach the adapters before
+# them. For the same reason, most activations are still saved (:lesson:`out_of_memory`).
 #
 # So with LoRA, use DDP for as long as the frozen model fits on one device. Seven billion weights,
-# frozen in bfloat16, take 14 GB. Training them all with Adam in float32 takes 112 GB.
+# frozen in bfloat16 at two bytes each, take 14 GB. Training them all with Adam in float32 takes 16
+# bytes each, or 112 GB.
 #
 # Save the adapters alone
 # -----------------------
@@ -213,7 +234,8 @@ torch.testing.assert_close(ours, expected, atol=0.01, rtol=0)
 # -----------------------
 # You will want to read some samples during training. Generation is a loop of forward passes, one
 # for each token, until the model ends its answer. Here each rank completes its own sentence, up to
-# the full stop.
+# the full stop. In a real job this would hang until a timeout. ``launch`` sees that the ranks are
+# stuck, and raises an error that says why.
 
 from everyrank import DeadlockError
 
@@ -277,8 +299,7 @@ print(answers)
 # safe but slow, since every token gathers the whole model. For more than a few samples, save the
 # adapters and generate in another job.
 #
-# This is the last lesson. From here, :doc:`/finetune` applies all this to a pretrained model and
-# your own conversations, and :doc:`/parallelism` helps you to choose a method for a larger one.
+# This is the last lesson. :doc:`/parallelism` helps you to choose a method for a larger model.
 #
 # Exercise
 # --------
@@ -293,13 +314,15 @@ def generate_all(model: nn.Module, prompts: list[str]) -> list[str]:
 
 
 # %%
-# In the check, rank 0 has two prompts and rank 1 has one.
+# In the check, rank 0 first has two prompts to rank 1's one, and then none to its two.
 
 
 def test_generate_all() -> None:
-    wanted = [SENTENCES, SENTENCES[:1]][dist.get_rank()]
-    result = generate_all(fsdp(with_adapters(adapters)), [sentence[:2] for sentence in wanted])
-    assert result == wanted, f"the answers are {result}, not {wanted}"
+    model = fsdp(with_adapters(adapters))
+    for shares in ([SENTENCES, SENTENCES[:1]], [[], SENTENCES[::-1]]):
+        wanted = shares[dist.get_rank()]
+        result = generate_all(model, [sentence[:2] for sentence in wanted])
+        assert result == wanted, f"the answers are {result}, not {wanted}"
 
 
 check(test_generate_all)
