@@ -13,9 +13,8 @@ can return before it has finished, and gradients don't follow. Read :lesson:`dev
 # %%
 # A first collective
 # ------------------
-# You have met one collective, all-reduce. Here each of three ranks takes one row of numbers, and
-# the all-reduce adds the rows up. The first digit of a number tells you whose it is: 1 for rank 0,
-# 2 for rank 1, and 3 for rank 2.
+# Each of three ranks takes one row of numbers, and an all-reduce adds the rows up. The first digit
+# of a number tells you whose it is: 1 for rank 0, 2 for rank 1, and 3 for rank 2.
 
 from collections.abc import Callable
 from typing import Any
@@ -31,35 +30,26 @@ N = 3
 rows = list(torch.tensor([[11.0, 12, 13], [21, 22, 23], [31, 32, 33]]))
 
 
-def my_row() -> Tensor:
-    return rows[dist.get_rank()].to(current_device(), copy=True)
-
-
 def all_reduce(x: Tensor) -> Tensor:
     dist.all_reduce(x)
     return x
 
 
-for rank, result in enumerate(launch(lambda: all_reduce(my_row()), world_size=3)):
-    print(f"rank {rank}: {rows[rank].tolist()} became {result.tolist()}")
-
 # %%
-# Seen from outside, a collective is an ordinary function from a list of tensors, one per rank, to
-# another such list. So we can say exactly what each one does with a *reference*: that function,
-# written for one process. ``demonstrate`` runs the real operation on three ranks, asserts that it
-# equals the reference, and draws it. A value keeps the colour of the rank that it came from, and a
-# new value is grey.
+# Seen from outside, a collective turns a list of tensors, one per rank, into another such list. So
+# one line of plain PyTorch can say exactly what to expect. ``demonstrate`` runs the real operation,
+# asserts that it gives just that, and draws it. A value keeps the colour of the rank that it came
+# from, and a new value is grey.
 
 
-def demonstrate(
-    operation: Callable[..., Any], reference: Callable[..., Any], before: list[Any], title: str
-) -> None:
-    def on_rank() -> Any:
-        mine = before[dist.get_rank()]
-        return operation(None if mine is None else mine.to(current_device(), copy=True))
+def mine(xs: list[Any]) -> Any:
+    x = xs[dist.get_rank()]
+    return None if x is None else x.to(current_device(), copy=True)
 
-    after = launch(on_rank, world_size=3)
-    assert_close(after, reference(before))
+
+def demonstrate(operation: Callable[..., Any], before: Any, expected: Any, title: str) -> None:
+    after = launch(lambda: operation(mine(before)), world_size=N)
+    assert_close(after, expected)
 
     fig, ax = figures.subplots(figsize=(3.8, 1.8))
     figures.draw_placement(ax, before, after)
@@ -69,11 +59,8 @@ def demonstrate(
     figures.show(fig, alt=" ".join([f"{title}.", *changes]))
 
 
-def all_reduce_reference(xs: list[Tensor]) -> list[Tensor]:
-    return [torch.stack(xs).sum(dim=0)] * N
-
-
-demonstrate(all_reduce, all_reduce_reference, rows, "All-reduce: every rank gets the sum")
+total = torch.stack(rows).sum(dim=0)
+demonstrate(all_reduce, rows, [total] * N, "All-reduce: every rank gets the sum")
 
 # %%
 # To *reduce* is to combine tensors element by element. The sum is the default, and
@@ -87,7 +74,7 @@ demonstrate(all_reduce, all_reduce_reference, rows, "All-reduce: every rank gets
 # From one rank, and to one rank
 # ------------------------------
 # Four collectives single out one rank, the *root*, which every rank names as ``src`` (source) or
-# ``dst`` (destination). Try to predict each picture from its reference.
+# ``dst`` (destination). Try to predict each picture from the expected list.
 #
 # **Broadcast** copies the root's tensor over everyone else's. It gives all ranks the same initial
 # weights.
@@ -98,11 +85,7 @@ def broadcast(x: Tensor) -> Tensor:
     return x
 
 
-def broadcast_reference(xs: list[Tensor]) -> list[Tensor]:
-    return [xs[0]] * N
-
-
-demonstrate(broadcast, broadcast_reference, rows, "Broadcast: every rank gets rank 0's tensor")
+demonstrate(broadcast, rows, [rows[0]] * N, "Broadcast: every rank gets rank 0's tensor")
 
 # %%
 # **Reduce** leaves the sum on the root alone, which is enough for a number that only the root logs.
@@ -114,11 +97,7 @@ def reduce(x: Tensor) -> Tensor | None:
     return x if dist.get_rank() == 0 else None
 
 
-def reduce_reference(xs: list[Tensor]) -> list[Tensor | None]:
-    return [torch.stack(xs).sum(dim=0), None, None]
-
-
-demonstrate(reduce, reduce_reference, rows, "Reduce: only rank 0 gets the sum")
+demonstrate(reduce, rows, [total, None, None], "Reduce: only rank 0 gets the sum")
 
 # %%
 # **Scatter** deals the root's pieces out, one to each rank. None of these calls allocates its
@@ -131,16 +110,10 @@ def scatter(x: Tensor | None) -> Tensor:
     return piece
 
 
-def scatter_reference(xs: list[Tensor]) -> list[Tensor]:
-    return list(xs[0].chunk(N))
-
-
-demonstrate(scatter, scatter_reference, [rows[0], None, None], "Scatter: each rank gets one piece")
+demonstrate(scatter, [rows[0], None, None], rows[0].chunk(N), "Scatter: each rank gets one piece")
 
 # %%
 # **Gather** is the reverse: the root collects a piece from each rank, in rank order.
-
-pieces = [row[:1] for row in rows]
 
 
 def gather(x: Tensor) -> Tensor | None:
@@ -149,11 +122,8 @@ def gather(x: Tensor) -> Tensor | None:
     return None if slots is None else torch.cat(slots)
 
 
-def gather_reference(xs: list[Tensor]) -> list[Tensor | None]:
-    return [torch.cat(xs), None, None]
-
-
-demonstrate(gather, gather_reference, pieces, "Gather: rank 0 gets every piece")
+pieces = [row[:1] for row in rows]
+demonstrate(gather, pieces, [torch.cat(pieces), None, None], "Gather: rank 0 gets every piece")
 
 # %%
 # From every rank to every rank
@@ -168,11 +138,7 @@ def all_gather(x: Tensor) -> Tensor:
     return whole
 
 
-def all_gather_reference(xs: list[Tensor]) -> list[Tensor]:
-    return [torch.cat(xs)] * N
-
-
-demonstrate(all_gather, all_gather_reference, pieces, "All-gather: every rank gets every piece")
+demonstrate(all_gather, pieces, [torch.cat(pieces)] * N, "All-gather: every rank gets every piece")
 
 # %%
 # The suffix ``_single`` means that the pieces lie in a single tensor. ``dist.all_gather`` takes a
@@ -187,15 +153,21 @@ def reduce_scatter(x: Tensor) -> Tensor:
     return shard
 
 
-def reduce_scatter_reference(xs: list[Tensor]) -> list[Tensor]:
-    return list(torch.stack(xs).sum(dim=0).chunk(N))
-
-
-demonstrate(
-    reduce_scatter, reduce_scatter_reference, rows, "Reduce-scatter: each gets a piece of the sum"
-)
+demonstrate(reduce_scatter, rows, total.chunk(N), "Reduce-scatter: each gets a piece of the sum")
 
 # %%
+# Look at the last two pictures. What do you get if you run a reduce-scatter, and then an all-gather
+# of its result?
+
+halves = launch(lambda: all_gather(reduce_scatter(mine(rows))), world_size=N)
+assert_close(halves, [total] * N)
+print("On every rank, the sum:", halves[0].tolist())
+
+# %%
+# An all-reduce. Much of the course rests on this. A fast all-reduce is built from these two halves
+# (:lesson:`ring_all_reduce`). And between them each rank holds just one shard, so work done there
+# is divided among the ranks: :lesson:`zero_from_scratch` uses that for the optimizer's step.
+#
 # **All-to-all** is a scatter from every rank at once: each sends its first piece to rank 0, its
 # second to rank 1, and so on. It takes data to the rank that should work on it.
 
@@ -206,11 +178,7 @@ def all_to_all(x: Tensor) -> Tensor:
     return received
 
 
-def all_to_all_reference(xs: list[Tensor]) -> list[Tensor]:
-    return [torch.cat([x.chunk(N)[rank] for x in xs]) for rank in range(N)]
-
-
-demonstrate(all_to_all, all_to_all_reference, rows, "All-to-all: rows become columns")
+demonstrate(all_to_all, rows, list(torch.stack(rows).T), "All-to-all: rows become columns")
 
 # %%
 # **Barrier** moves no data, so it has no picture. No rank gets past it until all have reached it,
@@ -227,41 +195,11 @@ def write_then_count(folder: str) -> int:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    counts = launch(write_then_count, folder, world_size=3)
+    counts = launch(write_then_count, folder, world_size=N)
 assert counts == [N] * N
 print("Files that each rank sees after the barrier:", counts)
 
 # %%
-# All-reduce has two halves
-# -------------------------
-# Look at the pictures of reduce-scatter and all-gather again. What do you get if you run one and
-# then the other?
-
-
-def in_two_halves() -> tuple[Tensor, Tensor]:
-    shard = reduce_scatter(my_row())
-    return shard, all_gather(shard)
-
-
-shards, wholes = zip(*launch(in_two_halves, world_size=3), strict=True)
-assert_close(list(wholes), all_reduce_reference(rows))
-
-fig, (first, second) = figures.subplots(2, 1, figsize=(3.8, 3.6))
-figures.draw_placement(first, rows, shards)
-figures.draw_placement(second, shards, wholes)
-first.set_title("A reduce-scatter ...", size=10)
-second.set_title("... and an all-gather make an all-reduce", size=10)
-figures.show(
-    fig,
-    alt="Two steps. A reduce-scatter leaves each rank with one element of the sum. An all-gather "
-    "of those elements leaves every rank with the whole sum.",
-)
-
-# %%
-# Much of the course rests on this. A fast all-reduce is built from these halves, as
-# :lesson:`ring_all_reduce` shows. And between them each rank holds just one shard, so work done
-# there is divided among the ranks: :lesson:`zero_from_scratch` uses that for the optimizer's step.
-#
 # Between two ranks
 # -----------------
 # **Send** and **receive** are *point-to-point* operations, not collectives: only the two ranks
@@ -276,11 +214,7 @@ def send_0_to_2(x: Tensor) -> Tensor:
     return x
 
 
-def send_reference(xs: list[Tensor]) -> list[Tensor]:
-    return [xs[0], xs[1], xs[0]]
-
-
-demonstrate(send_0_to_2, send_reference, rows, "Send and receive: from rank 0 to rank 2")
+demonstrate(send_0_to_2, rows, [rows[0], rows[1], rows[0]], "Send and receive: from rank 0 to 2")
 
 # %%
 # ``send`` may wait until the other rank receives. So if every rank sends to its neighbour first and
@@ -298,11 +232,7 @@ def pass_to_next(x: Tensor) -> Tensor:
     return received
 
 
-def pass_reference(xs: list[Tensor]) -> list[Tensor]:
-    return [xs[-1], *xs[:-1]]
-
-
-demonstrate(pass_to_next, pass_reference, rows, "A ring: each rank sends to the next")
+demonstrate(pass_to_next, rows, [rows[2], rows[0], rows[1]], "A ring: each rank sends to the next")
 
 # %%
 # Results arrive in place
@@ -311,19 +241,16 @@ demonstrate(pass_to_next, pass_reference, rows, "A ring: each rank sends to the 
 # of a loss forgets that, twice. Predict ``returned`` and ``loss`` on rank 0, whose loss is 1.
 
 
-def log_total_loss(copy: bool) -> tuple[Any, float]:
+def log_total_loss(copy: bool = False) -> tuple[None, float]:
     loss = torch.tensor(dist.get_rank() + 1.0, device=current_device())
-    total = loss.detach().clone() if copy else loss.detach()
-    returned = dist.all_reduce(total)
+    returned = dist.all_reduce(loss.detach().clone() if copy else loss.detach())
     return returned, loss.item()
 
 
-without_copy, with_copy = launch(
-    lambda: (log_total_loss(copy=False), log_total_loss(copy=True)), world_size=3
-)[0]
-assert without_copy == (None, 1 + 2 + 3) and with_copy == (None, 1)
-print("(returned, loss) without a copy:", without_copy)
-print("(returned, loss) with a copy:   ", with_copy)
+returned, loss = launch(log_total_loss, world_size=N)[0]
+assert returned is None and loss == 1 + 2 + 3
+assert launch(log_total_loss, True, world_size=N)[0] == (None, 1)
+print(f"returned: {returned}, loss: {loss}")
 
 # %%
 # The call returns ``None``, so ``x = dist.all_reduce(x)`` loses your tensor. And ``detach()``
@@ -340,11 +267,11 @@ print("(returned, loss) with a copy:   ", with_copy)
 
 
 def start_then_wait() -> tuple[bool, Tensor]:
-    x, go_ahead = my_row(), torch.zeros(1)
+    x, go_ahead = mine(rows), torch.zeros(1)
     if dist.get_rank() != 0:
         dist.recv(go_ahead, src=0)
 
-    handle: Any = dist.all_reduce(x, async_op=True)
+    handle = dist.all_reduce(x, async_op=True)
     finished_at_once = handle.is_completed()
     if dist.get_rank() == 0:  # Any work that leaves x alone can go here.
         for other in range(1, N):
@@ -353,10 +280,10 @@ def start_then_wait() -> tuple[bool, Tensor]:
     return finished_at_once, x
 
 
-finished_at_once, total = launch(start_then_wait, world_size=3, device="cpu")[0]
+finished_at_once, result = launch(start_then_wait, world_size=N, device="cpu")[0]
 assert not finished_at_once
-assert_close(total, all_reduce_reference(rows)[0])
-print(f"Finished when the call returned: {finished_at_once}. After wait(): {total.tolist()}")
+assert_close(result, total)
+print(f"Finished when the call returned: {finished_at_once}. After wait(): {result.tolist()}")
 
 # %%
 # Until ``wait()``, the tensor belongs to the backend: a read may see the old values, the new ones
@@ -371,20 +298,16 @@ print(f"Finished when the call returned: {finished_at_once}. After wait(): {tota
 import warnings
 
 
-def loss_on(rank: int, y: Tensor) -> Tensor:
-    return (rank + 1) * y.sum()
-
-
-def gradient_through_dist() -> Tensor | None:
-    x = my_row().requires_grad_()
+def plain_gradient() -> Tensor:
+    x = mine(rows).requires_grad_()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        loss_on(dist.get_rank(), all_reduce(x.clone())).backward()
+        ((dist.get_rank() + 1) * all_reduce(x.clone()).sum()).backward()
     assert any("an autograd kernel was not registered" in str(w.message) for w in caught)
     return x.grad
 
 
-for rank, gradient in enumerate(launch(gradient_through_dist, world_size=3)):
-    assert gradient is not None and gradient.tolist() == [rank + 1] * N
+for rank, gradient in enumerate(launch(plain_gradient, world_size=N)):
+    assert gradient.tolist() == [rank + 1] * N
     print(f"rank {rank}: {gradient.tolist()}")
 
 # %%
@@ -394,28 +317,20 @@ for rank, gradient in enumerate(launch(gradient_through_dist, world_size=3)):
 #
 # PyTorch's *functional collectives* do that. They return a new tensor, and autograd follows them.
 # Their module's name is still private, but the older ``torch.distributed.nn.functional`` is
-# deprecated in its favour. We check four of them against autograd on our references, in one
-# process.
+# deprecated in its favour. We check four of them against autograd in one process.
 #
-# We also want to see what each backward pass calls. The course's ``record`` makes a *timeline*, a
-# list of the collectives that the ranks make in the launches inside it. ``span`` names a stretch of
-# a rank's code, so that we can ask for the calls made ``during`` it.
+# To see what each backward pass calls, the course's ``record`` makes a *timeline*: a list of the
+# collectives in the launches inside it. ``span`` names a stretch of a rank's code, so that we can
+# ask for the calls made ``during`` it.
 
 import torch.distributed._functional_collectives as functional
 
 from everyrank import record, span
 
-references = {
-    "all_reduce": all_reduce_reference,
-    "all_gather": all_gather_reference,
-    "reduce_scatter": reduce_scatter_reference,
-    "all_to_all": all_to_all_reference,
-}
-
 
 def functional_gradients() -> dict[str, Tensor]:
-    x, gradients = my_row().requires_grad_(), {}
-    everyone: Any = dist.group.WORLD  # The group of all ranks, which dist's calls use by default.
+    x, gradients = mine(rows).requires_grad_(), {}
+    everyone = dist.group.WORLD  # The group of all ranks, which dist's calls use by default.
     outputs = {
         "all_reduce": functional.all_reduce(x, "sum", everyone),
         "all_gather": functional.all_gather_single(x, 0, everyone),
@@ -423,23 +338,27 @@ def functional_gradients() -> dict[str, Tensor]:
         "all_to_all": functional.all_to_all_single(x, None, None, everyone),
     }
     for name, y in outputs.items():
-        loss = loss_on(dist.get_rank(), y.square())  # Squared, so that elements' gradients differ.
+        loss = (dist.get_rank() + 1) * y.square().sum()  # Squared, so that gradients differ.
         with span(name):
             (gradients[name],) = torch.autograd.grad(loss, x)
     return gradients
 
 
 with record() as timeline:
-    on_ranks = launch(functional_gradients, world_size=3)
+    on_ranks = launch(functional_gradients, world_size=N)
 
-backward = {}
-for name, reference in references.items():
-    xs = [row.clone().requires_grad_() for row in rows]
-    losses = [loss_on(rank, y.square()) for rank, y in enumerate(reference(xs))]
-    assert_close([gradients[name] for gradients in on_ranks], list(torch.autograd.grad(losses, xs)))
-    (backward[name],) = (event.name for event in timeline.collectives(rank=0, during=name))
-    print(f"{name:>14} has the right gradient, by way of {backward[name]}")
-assert list(backward.values()) == ["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
+xs = torch.stack(rows).requires_grad_()
+for name, ys, backward in [
+    ("all_reduce", [xs.sum(dim=0)] * N, "all_reduce"),
+    ("all_gather", [xs.flatten()] * N, "reduce_scatter"),
+    ("reduce_scatter", xs.sum(dim=0).chunk(N), "all_gather"),
+    ("all_to_all", xs.T, "all_to_all"),
+]:
+    losses = [(rank + 1) * y.square().sum() for rank, y in enumerate(ys)]
+    (expected,) = torch.autograd.grad(losses, xs)
+    assert_close([gradients[name] for gradients in on_ranks], list(expected))
+    assert [call.name for call in timeline.collectives(rank=0, during=name)] == [backward]
+    print(f"{name:>14} has the right gradient, by way of {backward}")
 
 # %%
 # The pattern is autograd's usual one: what was copied on the way forward is summed on the way back,
@@ -447,17 +366,8 @@ assert list(backward.values()) == ["all_reduce", "reduce_scatter", "all_gather",
 # and all-to-all are their own. You need this only when a collective lies between the weights and
 # the loss. For metrics, and for gradients that are already computed, use the plain ones.
 #
-# Takeaways
-# ---------
-# - Every rank makes the same collective calls, in the same order.
-# - Broadcast and scatter start at a root, and reduce and gather end at one. All-reduce, all-gather,
-#   reduce-scatter and all-to-all have none.
-# - An all-reduce is a reduce-scatter followed by an all-gather.
-# - Results overwrite a tensor that you provide. After ``async_op=True``, leave it alone until
-#   ``wait()``.
-# - Autograd follows the functional collectives, and not the plain ones.
-#
-# Next, :lesson:`object_collectives` moves things that aren't tensors.
+# The :doc:`cheat sheet </cheat_sheet>` has every call and rule of this lesson on one page. Next,
+# :lesson:`object_collectives` moves things that aren't tensors.
 #
 # Exercise
 # --------
@@ -473,15 +383,20 @@ def sharded_softmax(shard: Tensor) -> Tensor:
 
 
 # %%
-# The check compares three ranks with ``softmax`` in one process.
+# The check compares with ``softmax`` in one process, on large scores that are close together and
+# then far apart. It also records what you send.
 
 
 def test_sharded_softmax() -> None:
-    scores = 1000 + torch.tensor([0.0, 2, 1, 5, 3, 4], device=current_device())
-    wanted = scores.softmax(dim=0).chunk(N)[dist.get_rank()]
-    got = sharded_softmax(scores.chunk(N)[dist.get_rank()])
-    assert got.isfinite().all(), "the result isn't finite: did exp overflow?"
-    assert torch.allclose(got, wanted), f"got {got.cpu()} in place of {wanted.cpu()}"
+    for spread in (1, 100):
+        scores = 1000 + spread * torch.tensor([0.0, 2, 1, 5, 3, 4])
+        with record() as timeline:
+            got = sharded_softmax(mine(scores.chunk(N)))
+        wanted = mine(scores.softmax(dim=0).chunk(N))
+        assert got.isfinite().all(), "the result isn't finite: did exp overflow, or underflow?"
+        assert torch.allclose(got, wanted), f"got {got.cpu()} in place of {wanted.cpu()}"
+        largest = max(call.bytes for call in timeline.collectives())
+        assert largest < scores.nbytes, "one of your collectives is as large as the whole vector"
 
 
 check(test_sharded_softmax, world_size=3)
