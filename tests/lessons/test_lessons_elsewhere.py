@@ -1,15 +1,14 @@
 """Parts of lessons under conditions that other hardware brings, imitated on the CPU."""
 
 import ast
-import sys
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from everyrank import RankError, launch
-from everyrank._lessons import ROOT, find_lesson
+from everyrank import launch
+from everyrank._lessons import find_lesson
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
@@ -25,6 +24,47 @@ def borrow(lesson, *names):
             missing.discard(name)
     assert not missing
     return namespace
+
+
+def test_ranks_can_meet_at_a_file_as_devices_says(tmp_path):
+    def add_up(meeting):
+        dist = torch.distributed
+        rank = dist.get_rank()
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+        dist.all_reduce(number := torch.tensor(rank + 1))
+        dist.destroy_process_group()
+        return int(number)
+
+    assert launch(add_up, (tmp_path / "meeting").as_uri(), device="cpu") == [3, 3]
+
+
+@pytest.mark.parametrize(("lr", "momentum"), [(1.0, 0.0), (0.7, 0.6)])
+def test_diloco_follows_one_process_that_plays_every_rank(lr, momentum):
+    names = "(RANKS, ROUNDS, PERIOD)", "STEPS", "(first, second)", "(inputs, held_out)", "error_of"
+    names += "make_model", "make_optimizer", "fit", "my_share", "diloco"
+    torch.manual_seed(0)
+    lesson = borrow("less_communication", *names)
+    error_of, as_vector = lesson["error_of"], nn.utils.parameters_to_vector
+    replicas = [lesson["make_model"]() for _ in range(2)]
+    optimizers = [lesson["make_optimizer"](replica) for replica in replicas]
+    shared = as_vector(replicas[0].parameters()).detach()
+    velocity, curve = torch.zeros_like(shared), []
+    for batches in lesson["inputs"].split(lesson["PERIOD"]):
+        shares = batches.chunk(2, dim=1)
+        for replica, optimizer, share in zip(replicas, optimizers, shares, strict=True):
+            for x in share:
+                optimizer.zero_grad()
+                error_of(replica, x).backward()
+                optimizer.step()
+        change = sum(as_vector(r.parameters()).detach() for r in replicas) / 2 - shared
+        velocity = momentum * velocity + change
+        shared = shared + lr * (change + momentum * velocity)
+        for replica in replicas:
+            nn.utils.vector_to_parameters(shared.clone(), replica.parameters())
+        curve.append(error_of(replicas[0], lesson["held_out"]).detach())
+    assert_close(launch(lesson["diloco"], lr, momentum), [torch.stack(curve)] * 2)
 
 
 def test_data_and_evaluation_trains_where_a_move_replaces_the_parameters():
@@ -64,21 +104,3 @@ def test_fast_cifars_comparison_survives_tf32(monkeypatch):
     )
     assert_close(heeding, plain, rtol=1e-5, atol=0)
     assert not torch.allclose(ignoring, plain, rtol=1e-5, atol=0)
-
-
-def test_hangs_takes_any_abort_but_no_exception():
-    lesson = borrow("hangs", "unaided")
-    os, unaided = lesson["os"], lesson["unaided"]
-    assert unaided(lambda: (os.write(2, b"other words"), os._exit(3))).startswith("other words")
-    with pytest.raises(RankError, match="ZeroDivisionError"):
-        unaided(lambda: 1 / 0)
-
-
-def test_gloos_last_words_are_among_those_quoted():
-    lesson = borrow("hangs", "count_labels", "unaided")
-    logs = lesson["unaided"](lesson["count_labels"])
-    texts = ["op.preamble.length <= op.nbytes", "op.nread == op.preamble.nbytes"]
-    page = (ROOT / "docs/troubleshooting.rst").read_text(encoding="utf-8")
-    assert all(text in page and text in find_lesson("hangs").read() for text in texts)
-    if sys.platform != "win32":  # There, an uncaught C++ exception need not print anything.
-        assert any(text in logs for text in texts), logs

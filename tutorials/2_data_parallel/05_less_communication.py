@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from everyrank import current_device, figures, launch, record, span
+from everyrank import check, current_device, figures, launch, record, span
 
 RANKS, ROUNDS, PERIOD = 2, 15, 10
 STEPS = ROUNDS * PERIOD
@@ -75,13 +75,13 @@ model_bytes = sum(parameter.nbytes for parameter in make_model().parameters())
 print(f"{model_bytes:,} bytes of parameters; one process reaches {reference_losses[-1]:.2f}")
 
 # %%
-# The timeline gives the size of each collective's tensor. As :lesson:`ring_all_reduce` counted,
-# each of :math:`n` ranks sends :math:`2(n-1)/n` of that in an all-reduce, and :math:`(n-1)/n` of
-# the output in an all-gather. ``measure`` adds these up. It leaves out DDP's broadcasts, which
-# happen only at the start.
+# ``measure`` runs a method and adds up what rank 0 sent. As :lesson:`ring_all_reduce` counted, each
+# of :math:`N` ranks sends :math:`2S(N-1)/N` bytes to all-reduce :math:`S`, and :math:`S(N-1)/N` to
+# all-gather as many. On two ranks that is all of :math:`S`, and half of it. We leave out DDP's
+# broadcasts, which happen only at the start.
 
 SHARE_SENT = {"all_reduce": 2 * (RANKS - 1) / RANKS, "all_gather": (RANKS - 1) / RANKS}
-sent: dict[str, list[float]] = {}  # Bytes from one rank, up to the end of each round.
+sent: dict[str, float] = {}
 losses: dict[str, torch.Tensor] = {}
 
 
@@ -89,15 +89,10 @@ def measure(name: str, method: Callable[..., torch.Tensor], *args: Any) -> None:
     with record() as timeline:
         results = launch(method, *args, world_size=RANKS)
     assert_close(results[0], results[1])  # Whatever is left out, the replicas must agree.
-    calls = timeline.collectives(rank=0, during="round")
-    calls = [call for call in calls if call.name != "broadcast"]
+    calls = [c for c in timeline.collectives(rank=0, during="round") if c.name != "broadcast"]
+    sent[name] = sum(call.bytes * SHARE_SENT[call.name] for call in calls)
     losses[name] = results[0]
-    sent[name] = [
-        sum(call.bytes * SHARE_SENT[call.name] for call in calls if call.start <= each.end)
-        for each in timeline.spans("round", rank=0)
-    ]
-    total, loss = sent[name][-1], losses[name][-1]
-    print(f"{name}: {len(calls)} collectives, {total / 1e6:.2f} MB sent, loss {loss:.2f}")
+    print(f"{name}: {len(calls)} calls, {sent[name] / 1e6:.2f} MB, loss {losses[name][-1]:.2f}")
 
 
 def my_share(batches: torch.Tensor) -> torch.Tensor:
@@ -115,7 +110,7 @@ def train_with_ddp(attach: Attach = lambda ddp: None) -> torch.Tensor:
 
 measure("DDP", train_with_ddp)
 assert_close(losses["DDP"], reference_losses)
-assert sent["DDP"][-1] == STEPS * model_bytes * SHARE_SENT["all_reduce"]
+assert sent["DDP"] == STEPS * model_bytes * SHARE_SENT["all_reduce"]
 
 # %%
 # DDP sends the size of the model in every step. Predict: if it sent only a tenth of that, how
@@ -135,7 +130,7 @@ def use_fp16(ddp: DistributedDataParallel) -> None:
 
 
 measure("fp16", train_with_ddp, use_fp16)
-assert sent["fp16"][-1] == sent["DDP"][-1] / 2
+assert sent["fp16"] == sent["DDP"] / 2
 assert_close(losses["fp16"], reference_losses, rtol=0.01, atol=0)
 
 # %%
@@ -143,7 +138,7 @@ assert_close(losses["fp16"], reference_losses, rtol=0.01, atol=0)
 # exactly what a hook does, we hold the weights still and collect the gradients that it delivers in
 # the first few steps, beside those of one process. Then we make the loss very small.
 
-Gradients = dict[str, torch.Tensor]
+Gradients = list[torch.Tensor]  # one for each parameter
 
 
 def gradients_of(model: nn.Module, xs: torch.Tensor, scale: float = 1.0) -> list[Gradients]:
@@ -151,8 +146,7 @@ def gradients_of(model: nn.Module, xs: torch.Tensor, scale: float = 1.0) -> list
     for x in xs[:3]:
         model.zero_grad()
         (scale * error_of(model, x)).backward()
-        named: Any = getattr(model, "module", model).named_parameters()
-        steps.append({name: parameter.grad.clone() for name, parameter in named})
+        steps.append([parameter.grad.clone() for parameter in model.parameters()])
     return steps
 
 
@@ -166,15 +160,14 @@ exact = gradients_of(make_model(), inputs)
 assert_close(launch(delivered, use_fp16)[0], exact, rtol=2e-3, atol=1e-4)
 
 tiny = launch(delivered, use_fp16, 1e-7)[0][0]
-assert all(gradient.any() for gradient in gradients_of(make_model(), inputs, 1e-7)[0].values())
-assert not any(gradient.any() for gradient in tiny.values())
+assert all(gradient.any() for gradient in gradients_of(make_model(), inputs, 1e-7)[0])
+assert not any(gradient.any() for gradient in tiny)
 print("With the loss scaled down, one process still has gradients. The hook delivers only zeros.")
 
 # %%
-# Anything below about :math:`3 \times 10^{-8}` rounds to zero, without a warning. The cure is to
-# multiply the loss by a large number and divide the gradients by it afterwards, which
-# :lesson:`mixed_precision` will do. Another is ``bf16_compress_hook``, which keeps float32's range,
-# but DDP accepts it only where PyTorch has NCCL or XCCL.
+# Anything below half of float16's smallest number, about 3e-8, rounds to zero without a warning.
+# One cure is to scale the loss up (:lesson:`mixed_precision`). Another is ``bf16_compress_hook``,
+# which keeps float32's range, but DDP accepts it only where PyTorch has NCCL or XCCL.
 #
 # Fewer numbers: a hook of your own
 # ---------------------------------
@@ -189,7 +182,8 @@ print("With the loss scaled down, one process still has gradients. The hook deli
 # A hook takes a state of your choice and a bucket. ``bucket.buffer()`` is the flat tensor, not yet
 # divided by the world size, and ``bucket.gradients()`` are views of it. The hook returns a
 # *future*, a result that will exist later, so that the backward pass can go on meanwhile. ``then``
-# names the function that finishes the work when the collective is done.
+# names the function that finishes the work when the collective is done. Our hook assumes float32
+# gradients, and that each step uses every parameter that isn't frozen.
 
 Unsent = dict[torch.Tensor, torch.Tensor]
 KEEP_ONE_IN = 50
@@ -230,24 +224,22 @@ def top_k_hook(
 
 
 def delivered_and_held() -> tuple[list[Gradients], Gradients]:
-    model = make_model().to(current_device())
-    ddp = DistributedDataParallel(model)
-    unsent: Unsent = {}
+    ddp, unsent = DistributedDataParallel(make_model().to(current_device())), {}
     ddp.register_comm_hook(unsent, top_k_hook)
     steps = gradients_of(ddp, my_share(inputs))
-    return steps, {name: unsent[parameter] for name, parameter in model.named_parameters()}
+    return steps, [unsent[parameter] for parameter in ddp.parameters()]
 
 
 (steps, held_0), (_, held_1) = launch(delivered_and_held)
-for name in held_0:
-    total = sum(step[name] for step in steps) + (held_0[name] + held_1[name]) / RANKS
-    assert_close(total, sum(step[name] for step in exact))
+for index in range(len(held_0)):
+    total = sum(step[index] for step in steps) + (held_0[index] + held_1[index]) / RANKS
+    assert_close(total, sum(step[index] for step in exact))
 
 measure("top-k", train_with_ddp, lambda ddp: ddp.register_comm_hook({}, top_k_hook))
 measure("top-k, no feedback", train_with_ddp, lambda ddp: ddp.register_comm_hook(None, top_k_hook))
 
 message_bytes = 8 * (model_bytes // 4 // KEEP_ONE_IN)  # A position and a value for each entry.
-assert sent["top-k"][-1] == sent["top-k, no feedback"][-1] == STEPS * (RANKS - 1) * message_bytes
+assert sent["top-k"] == sent["top-k, no feedback"] == STEPS * (RANKS - 1) * message_bytes
 assert losses["top-k"][-1] < 1.5 * losses["DDP"][-1]
 assert losses["top-k, no feedback"][-1] > 1.5 * losses["top-k"][-1]
 
@@ -255,23 +247,24 @@ assert losses["top-k, no feedback"][-1] > 1.5 * losses["top-k"][-1]
 # The bytes are the same, but without feedback the loss is far worse: an entry that is always small
 # is never applied, however steadily it points one way.
 #
-# Notice the factor ``RANKS - 1``. Every rank must receive every other's message, while an
-# all-reduce never costs more than twice its tensor. At fifty ranks this hook would save nothing.
+# Notice the factor ``RANKS - 1``: each message must reach every other rank. For weights of
+# :math:`W` bytes, that is :math:`2W(N-1)/50` against the all-reduce's :math:`2W(N-1)/N`. At fifty
+# ranks this hook would save nothing.
 #
 # Fewer numbers that still add up: PowerSGD
 # -----------------------------------------
 # `PowerSGD <https://arxiv.org/abs/1905.13727>`_ (Vogels, Karimireddy and Jaggi) keeps the
-# all-reduce. It replaces a gradient matrix :math:`G`, of :math:`a \times b` numbers, with the
-# product :math:`P Q^T` of two thin matrices that have :math:`c` columns each. (PyTorch calls
-# :math:`c` the ``matrix_approximation_rank``: the rank of a matrix, which has nothing to do with
-# processes.) Starting from the last step's :math:`Q`, or at first from a random one:
+# all-reduce. It replaces a gradient matrix ``g`` with ``p @ q.T``, the product of two matrices of
+# only a few columns. (PyTorch calls their number the ``matrix_approximation_rank``: the rank of a
+# matrix, which has nothing to do with processes.) Starting from the last step's ``q``, or at first
+# from a random one:
 #
-# 1. Each rank computes :math:`P = G Q`. All-reduce :math:`P`, and make its columns orthonormal.
-# 2. Each rank computes :math:`Q = G^T P`. All-reduce :math:`Q`, and divide by the world size.
+# 1. Each rank computes ``p = g @ q``. All-reduce ``p``, and make its columns orthonormal.
+# 2. Each rank computes ``q = g.T @ p``. All-reduce ``q``, and divide by the world size.
 #
-# Both products are linear in :math:`G`, so summing them over the ranks is as good as having summed
-# :math:`G`. That takes :math:`c(a + b)` numbers in place of :math:`ab`. Biases go uncompressed, in
-# an all-reduce of their own before these two, and error feedback is on by default.
+# Both products are linear in ``g``, so summing them over the ranks is as good as having summed
+# ``g``. With two columns, our 128 by 128 matrix takes 512 numbers in place of 16,384. Biases go
+# uncompressed, in an all-reduce of their own before these two. Error feedback is on by default.
 
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
@@ -279,17 +272,14 @@ COLUMNS, PLAIN_STEPS = 2, 2
 
 
 def use_power_sgd(ddp: DistributedDataParallel) -> None:
-    if current_device().type == "cpu":
-        # If the machine has a GPU, the hook tries to synchronize our device as one, and raises.
-        torch.cuda.is_available = lambda: False
     state = PowerSGDState(None, matrix_approximation_rank=COLUMNS, start_powerSGD_iter=PLAIN_STEPS)
     ddp.register_comm_hook(state, powerSGD_hook)
 
 
 numbers = 0
-for name, gradient in launch(delivered, use_power_sgd)[0][PLAIN_STEPS].items():
-    wanted = exact[PLAIN_STEPS][name]
-    if gradient.dim() == 2:  # We should get P Q^T = P P^T G, where G is one process's gradient.
+first_compressed = launch(delivered, use_power_sgd)[0][PLAIN_STEPS]
+for gradient, wanted in zip(first_compressed, exact[PLAIN_STEPS], strict=True):
+    if gradient.dim() == 2:  # We should get p @ p.T @ g, where g is one process's gradient.
         p = torch.linalg.svd(gradient).U[:, :COLUMNS]
         wanted = p @ p.T @ wanted
     assert_close(gradient, wanted)
@@ -297,7 +287,7 @@ for name, gradient in launch(delivered, use_power_sgd)[0][PLAIN_STEPS].items():
 
 measure("PowerSGD", train_with_ddp, use_power_sgd)
 tensor_bytes = PLAIN_STEPS * model_bytes + (STEPS - PLAIN_STEPS) * 4 * numbers
-assert sent["PowerSGD"][-1] == tensor_bytes * SHARE_SENT["all_reduce"]
+assert sent["PowerSGD"] == tensor_bytes * SHARE_SENT["all_reduce"]
 assert losses["PowerSGD"][-1] < 1.5 * losses["DDP"][-1]
 
 # %%
@@ -310,10 +300,11 @@ assert losses["PowerSGD"][-1] < 1.5 * losses["DDP"][-1]
 #
 # .. warning::
 #
-#    The hook starts the all-reduces of :math:`P` and :math:`Q` from callbacks, which Gloo runs on
-#    its own threads. With several buckets, ranks can start them in different orders, and hang or
-#    crash. Our model fits in one bucket. For a larger one on Gloo, set ``bucket_cap_mb`` above its
-#    size.
+#    The hook has two faults on the CPU. It starts its all-reduces from callbacks, which Gloo runs
+#    on its own threads, so with several buckets the ranks can start them in different orders, and
+#    hang or crash. Set ``bucket_cap_mb`` above the model's size. And if it sees a GPU, it tries to
+#    synchronize the CPU as one, and raises. ``launch`` hides the GPU from the CPU ranks that it
+#    starts. Under ``torchrun``, set ``CUDA_VISIBLE_DEVICES=-1``.
 #
 # Less often: local SGD
 # ---------------------
@@ -327,17 +318,18 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 
 def local_sgd() -> torch.Tensor:
     model = make_model().to(current_device())  # From one seed: no DDP is here to broadcast.
-    world: Any = dist.group.WORLD
+    world = dist.group.WORLD
     return fit(model, my_share(inputs), lambda: average_parameters(model.parameters(), world))
 
 
 measure("local SGD", local_sgd)
-assert sent["local SGD"][-1] == sent["DDP"][-1] / PERIOD
+assert sent["local SGD"] == sent["DDP"] / PERIOD
+assert losses["local SGD"][-1] < 1.25 * losses["DDP"][-1]
 
 # %%
 # Both the bytes and the collectives fell by the length of a round. In return, the replicas drift
 # apart within each round, and more so if their data differ in kind. Evaluate and save just after an
-# average, when there is only one model.
+# average, when there is only one model. Buffers, such as BatchNorm's statistics, are not averaged.
 #
 # DiLoCo
 # ------
@@ -346,10 +338,8 @@ assert sent["local SGD"][-1] == sent["DDP"][-1] / PERIOD
 # optimizer: SGD with Nesterov momentum. The paper's inner optimizer is AdamW, and its rounds last
 # hundreds of steps. We keep ours, so that the outer step is the only change.
 
-OUTER_LR, OUTER_MOMENTUM = 0.7, 0.6
 
-
-def diloco(lr: float, momentum: float) -> torch.Tensor:
+def diloco(lr: float = 0.7, momentum: float = 0.6) -> torch.Tensor:
     model = make_model().to(current_device())
     shared = parameters_to_vector(model.parameters()).detach()
     outer = torch.optim.SGD([shared], lr=lr, momentum=momentum, nesterov=momentum > 0)
@@ -365,65 +355,27 @@ def diloco(lr: float, momentum: float) -> torch.Tensor:
     return fit(model, my_share(inputs), outer_step)
 
 
-measure("DiLoCo", diloco, OUTER_LR, OUTER_MOMENTUM)
+measure("DiLoCo", diloco)
 assert sent["DiLoCo"] == sent["local SGD"]
+assert losses["DiLoCo"][-1] < losses["local SGD"][-1]
 
 # %%
-# One process can check both methods by playing each rank in turn. With an outer learning rate of 1
-# and no momentum, the outer step lands on the mean of the replicas, which is local SGD.
+# With an outer learning rate of 1 and no momentum, the outer step lands on the mean of the
+# replicas, which is local SGD again.
 
-
-def in_one_process(lr: float, momentum: float) -> torch.Tensor:
-    replicas = [make_model() for _ in range(RANKS)]
-    optimizers = [make_optimizer(replica) for replica in replicas]
-    shared = parameters_to_vector(replicas[0].parameters()).detach()
-    velocity, curve = torch.zeros_like(shared), []
-    for batches in inputs.split(PERIOD):
-        shares = batches.chunk(RANKS, dim=1)
-        for replica, optimizer, share in zip(replicas, optimizers, shares, strict=True):
-            for x in share:
-                optimizer.zero_grad()
-                error_of(replica, x).backward()
-                optimizer.step()
-        ends = torch.stack([parameters_to_vector(r.parameters()).detach() for r in replicas])
-        change = ends.mean(dim=0) - shared
-        velocity = momentum * velocity + change
-        shared = shared + lr * (change + momentum * velocity)
-        for replica in replicas:
-            nn.utils.vector_to_parameters(shared.clone(), replica.parameters())
-        curve.append(error_of(replicas[0], held_out).detach())
-    return torch.stack(curve)
-
-
-assert_close(losses["local SGD"], in_one_process(1.0, 0.0))
-assert_close(losses["DiLoCo"], in_one_process(OUTER_LR, OUTER_MOMENTUM))
-assert losses["local SGD"][-1] < 1.25 * losses["DDP"][-1]
-assert losses["DiLoCo"][-1] < losses["local SGD"][-1]
-print("Local SGD and DiLoCo both follow one process that plays every rank.")
+assert_close(launch(diloco, 1.0, 0.0)[0], losses["local SGD"])
 
 # %%
 # Bytes against loss
 # ------------------
-# Each curve is one run, and its marker is the last step. Further left is cheaper, and lower is
-# better.
 
-fig, ax = figures.subplots(figsize=(6.6, 3.8))
-colors = ["black", "0.55", "C5", "C5", "C3", "C4", "C2"]
-for name, color, marker in zip(losses, colors, "osvXD^P", strict=True):
-    style = ":" if name == "top-k, no feedback" else "-"
-    megabytes = [total / 1e6 for total in sent[name]]
-    ax.plot(megabytes, losses[name], style, color=color, marker=marker, markevery=[-1], label=name)
-ax.set(xscale="log", xlabel="sent by each rank so far (MB)", ylabel="held-out loss")
-ax.set_yscale("log")
-ax.set_yticks([0.05, 0.1, 0.2, 0.5], ["0.05", "0.1", "0.2", "0.5"])
-ax.tick_params(axis="y", which="minor", labelleft=False)
-ax.set_title("A tenth of the bytes can reach about the same loss")
-ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-figures.show(
-    fig,
-    alt="Held-out loss against megabytes sent, on logarithmic axes. fp16 is DDP's curve at half "
-    "the bytes. Top-k, PowerSGD, local SGD and DiLoCo end near DDP's loss with a tenth of the "
-    "bytes or less. Top-k without error feedback ends well above them.",
+figures.show_bars(
+    {f"{name} (loss {losses[name][-1]:.2f})": total / 1e6 for name, total in sent.items()},
+    xlabel="sent by each rank (MB)",
+    label="{:.2f}",
+    title="A tenth of the bytes can reach about the same loss",
+    alt="Megabytes sent by each method. fp16 sends half of DDP's. Top-k, PowerSGD, local SGD and "
+    "DiLoCo send a tenth or less, and only top-k without error feedback ends far above DDP's loss.",
 )
 
 # %%
@@ -434,26 +386,12 @@ figures.show(
 # Nor are bytes seconds. Compressing takes time, and saves none if the all-reduce was already hidden
 # behind the backward pass. Look at a timeline first, and try accumulating gradients under
 # ``no_sync()`` (:lesson:`batch_size`), which sends less often and stays exact, at the price of a
-# larger batch.
-#
-# Takeaways
-# ---------
-# - A communication hook replaces the all-reduce of a bucket. It must do the averaging itself, and
-#   give every rank the same result.
-# - float16 halves the bytes. For more, drop numbers, and feed what you dropped into the next step.
-# - Compression that can be summed keeps the all-reduce. An all-gather grows with the world size.
-# - Local SGD and DiLoCo cut the number of meetings too, so they also help against latency.
-#
-# Next, :lesson:`cifar_training` puts data parallelism to work on an image classifier.
+# larger batch. Next, :lesson:`cifar_training` puts data parallelism to work on real images.
 #
 # Exercise
 # --------
 # Average a tensor with one byte for each number: round it to ``torch.int8``, and all-reduce that.
 # You may all-reduce one more number beforehand. Mind that the *sum* must fit between -127 and 127.
-
-from unittest.mock import patch
-
-from everyrank import check
 
 
 def average_in_int8(x: torch.Tensor) -> torch.Tensor:
@@ -462,18 +400,19 @@ def average_in_int8(x: torch.Tensor) -> torch.Tensor:
 
 
 # %%
-# The check gives the ranks numbers of different sizes, and watches what you all-reduce.
+# The check gives the ranks numbers of different sizes, and records what you send.
 
 
 def test_average_in_int8() -> None:
     ramp = torch.linspace(-1, 1, 1000, device=current_device())
-    tensors = [3 * ramp, 5 * ramp**3]
-    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
-        mean = average_in_int8(tensors[dist.get_rank()].clone())
-    size = sum((call.args or [call.kwargs["tensor"]])[0].nbytes for call in spy.call_args_list)
-    assert 0 < size <= len(ramp) + 8, f"you all-reduced {size} bytes for {len(ramp)} numbers"
-    error = (mean - (tensors[0] + tensors[1]) / 2).abs().max()
-    assert error <= 0.02 * 5, f"the mean is off by {error:.2f}: is the scale shared? Do sums fit?"
+    for largest in (5, 0.001):
+        tensors = [0.6 * largest * ramp, largest * ramp**3]
+        with record() as timeline:
+            mean = average_in_int8(tensors[dist.get_rank()].clone())
+        error = (mean - (tensors[0] + tensors[1]) / 2).abs().max() / largest
+        assert error <= 0.02, f"the mean is off by {error:.0%} of the largest entry, {largest}"
+        size = sum(call.bytes for call in timeline.collectives(rank=dist.get_rank()))
+        assert size <= len(ramp) + 8, f"your collectives hold {size} bytes for {len(ramp)} numbers"
 
 
 check(test_average_in_int8)
