@@ -1,4 +1,4 @@
-// Step through a recorded run. tools/stepper writes the data and the static figure.
+// Step through a lesson's run. tools/stepper writes the data and the static figure.
 "use strict";
 
 function add(parent, tag, properties = {}) {
@@ -8,18 +8,18 @@ function add(parent, tag, properties = {}) {
 // What each rank holds, as a table. Returns a function that shows the state after some steps.
 function holdings(parent, run) {
   const table = add(parent, "table");
-  add(table, "caption", { textContent: `${run.holds}, by ${run.column}` });
+  add(table, "caption", { textContent: run.holds });
   const head = add(table, "tr");
   add(head, "td");
-  run.ranks[0].cells.forEach((_, i) => add(head, "th", { scope: "col", textContent: i }));
-  const rows = run.ranks.map(({ color, cells }, rank) => {
+  run.headings.forEach((textContent) => add(head, "th", { scope: "col", textContent }));
+  const rows = run.before.map((cells, rank) => {
     const row = add(table, "tr");
-    row.style.setProperty("--rank", color);
+    row.style.setProperty("--rank", run.colors[rank]);
     add(row, "th", { scope: "row", textContent: `rank ${rank}` });
     return cells.map(() => add(row, "td"));
   });
   const after = (count, rank) =>
-    (run.steps.slice(0, count).findLast((step) => step.rank === rank) ?? run.ranks[rank]).cells;
+    run.steps.slice(0, count).findLast((step) => step.rank === rank)?.cells ?? run.before[rank];
 
   return (count) =>
     rows.forEach((cells, rank) => {
@@ -32,32 +32,51 @@ function holdings(parent, run) {
     });
 }
 
-// A lane for each rank, with work above communication. Returns a function that marks a time.
+// A lane of bars for each rank. Returns a function that marks the steps done so far.
 function timeline(parent, run, onPick) {
-  const length = Math.max(...run.bars.map((bar) => bar.end), run.steps.at(-1).time);
-  const percent = (time) => `${(100 * Math.max(0, time)) / length}%`;
-  const chart = add(parent, "div", { className: "stepper-chart", ariaHidden: "true" });
-  run.ranks.forEach(({ color }, rank) => {
+  const scroller = add(parent, "div", { className: "stepper-chart", ariaHidden: "true" });
+  scroller.tabIndex = -1; // The panel's keys scroll it.
+  const chart = add(scroller, "div");
+  const all = run.steps.flatMap((step) => step.bars);
+  chart.style.setProperty("--columns", Math.max(...all.map((bar) => bar.end)));
+  // No column is narrower than the labels need. If that doesn't fit, the chart scrolls.
+  const letters = all.map((bar) => bar.label.length / (bar.end - bar.start));
+  chart.style.setProperty("--letters", Math.max(...letters));
+  const lanes = run.colors.map((color, rank) => {
     add(chart, "span", { textContent: `rank ${rank}` });
     const lane = add(chart, "div", { className: "stepper-lane" });
     lane.style.setProperty("--rank", color);
-    for (const { name, start, end, bytes } of run.bars.filter((bar) => bar.rank === rank)) {
-      const title = bytes ? `${name}, ${bytes.toLocaleString("en")} bytes` : name;
-      const bar = add(lane, "div", { className: bytes ? "call" : "work", title });
-      Object.assign(bar.style, { left: percent(start), width: percent(end - start) });
-      add(bar, "span", { textContent: name });
+    return lane;
+  });
+  const bars = run.steps.map((step, i) =>
+    step.bars.map(({ label, start, end, row, is_call }) => {
+      const bar = add(lanes[step.rank], "div", {
+        className: is_call ? "call" : "work",
+        textContent: label,
+        title: `Rank ${step.rank} ${step.text}.`,
+        onclick: () => onPick(i + 1),
+      });
+      bar.style.gridArea = `${row + 1} / ${start + 1} / auto / ${end + 1}`;
+      return bar;
+    }),
+  );
+  add(parent, "div", { className: "stepper-key", textContent: run.key });
+
+  return (count) => {
+    bars.forEach((own, i) =>
+      own.forEach((bar) => {
+        bar.classList.toggle("future", i >= count);
+        bar.classList.toggle("current", i === count - 1);
+      }),
+    );
+    // Only sideways: scrollIntoView would also move the page from under the buttons.
+    const bar = bars[Math.max(0, count - 1)][0].getBoundingClientRect();
+    const left = chart.firstChild.getBoundingClientRect().right;
+    const right = scroller.getBoundingClientRect().right;
+    if (bar.left < left || bar.right > right) {
+      scroller.scrollLeft += bar.left - left - Math.max(0, (right - left - bar.width) / 2);
     }
-    add(lane, "div", { className: "future" });
-    lane.onclick = ({ clientX }) => {
-      const box = lane.getBoundingClientRect();
-      onPick(rank, (length * (clientX - box.left)) / box.width);
-    };
-  });
-  add(chart, "span");
-  add(chart, "span", {
-    textContent: `${length.toFixed(0)} ms in all: work in colour, communication in grey`,
-  });
-  return (time) => chart.style.setProperty("--now", percent(time));
+  };
 }
 
 function stepper(root) {
@@ -75,17 +94,15 @@ function stepper(root) {
   const slider = add(controls, "input", { type: "range", max: last, ariaLabel: "Step" });
   const follow = add(controls, "select", { ariaLabel: "Whose steps to stop at" });
   add(follow, "option", { textContent: "All ranks" });
-  run.ranks.forEach((_, rank) => add(follow, "option", { textContent: `Rank ${rank}` }));
+  run.colors.forEach((_, rank) => add(follow, "option", { textContent: `Rank ${rank}` }));
   const caption = add(panel, "p", { role: "status" });
   const showHoldings = holdings(panel, run);
-  const showTime = timeline(panel, run, (rank, time) => {
-    const distance = (count) => Math.abs(run.steps[count - 1].time - time);
-    show(stops(rank).sort((a, b) => distance(a) - distance(b))[0]);
-  });
+  const showBars = timeline(panel, run, show);
   let done = 0;
 
-  // The counts of steps that end with one of this rank's. Rank -1 is all of them.
-  function stops(rank = follow.selectedIndex - 1) {
+  // The counts of steps that end with one of the followed rank's. Rank -1 is all of them.
+  function stops() {
+    const rank = follow.selectedIndex - 1;
     return run.steps.flatMap((step, i) => (rank < 0 || step.rank === rank ? [i + 1] : []));
   }
 
@@ -98,7 +115,7 @@ function stepper(root) {
     back.ariaDisabled = done === 0;
     next.ariaDisabled = done >= stops().at(-1);
     showHoldings(done);
-    showTime(step?.time ?? 0);
+    showBars(done);
   }
 
   function followNext(by) {

@@ -1,12 +1,9 @@
-"""A Sphinx extension: ``.. stepper:: NAME`` records a run, for readers to step through.
+"""A Sphinx extension: ``.. stepper:: NAME`` lets readers step through a lesson's run.
 
 The page holds the run's static figure, with the directive's content as alt text, and its data.
 ``docs/_static/stepper.js`` puts the controls in the figure's place.
 """
 
-import base64
-import html
-import json
 from typing import Any
 
 from docutils import nodes
@@ -19,21 +16,14 @@ class _Stepper(SphinxDirective):
     has_content = True
 
     def run(self) -> list[nodes.Node]:
-        from tools.stepper.recording import RUNS, draw, make_recording  # Imports torch.
+        from tools.stepper.markup import markup  # Imports torch.
+        from tools.stepper.runs import RUNS
 
         self.assert_has_content()
         if (name := self.arguments[0]) not in RUNS:
             raise self.error(f"No run is named {name!r}. Choose from: {', '.join(RUNS)}")
-        data, timeline = make_recording(name)
-        png, width = draw(name, timeline)
-        # The data is inline, because a page opened as a file can't fetch any.
-        markup = (
-            f'<div class="stepper" id="run-{name}" data-run="{html.escape(json.dumps(data))}">'
-            f'<img class="lesson-figure dark-light" width="{width}" '
-            f'alt="{html.escape(" ".join(self.content))}" '
-            f'src="data:image/png;base64,{base64.b64encode(png).decode()}"></div>'
-        )
-        return [nodes.raw("", markup, format="html")]
+        html = markup(name, RUNS[name](), alt=" ".join(self.content))
+        return [nodes.raw("", html, format="html")]
 
 
 def _add_assets(app: Sphinx, page: str, template: str, context: dict[str, Any], _: Any) -> None:

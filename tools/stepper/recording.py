@@ -1,85 +1,56 @@
-"""Run a job on real ranks, and turn it into the data of a stepper and the figure behind it."""
+"""Run the beginning of a lesson, and record one of its statements."""
 
+import ast
+import contextlib
+import io
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+from unittest import mock
 
-from everyrank import Timeline, figures, launch, record
-from tools.stepper import runs
+from torch import nn
 
-
-class Run(NamedTuple):
-    job: Callable[[], list[runs.Note]]
-    ranks: int
-    title: str
-    holds: str
-    column: str
+from everyrank import Timeline, record
+from everyrank._lessons import LessonError, find_lesson
+from tools import ENVIRONMENT
 
 
-RUNS = {
-    "ring": Run(runs.ring, 4, "Ring all-reduce", "Each rank's vector", "chunk"),
-    "ddp": Run(runs.ddp, 2, "DDP's backward pass", "Each rank's gradients", "layer"),
-    "fsdp": Run(runs.fsdp, 2, "One FSDP step", "Each rank's weights", "layer"),
-    "gpipe": Run(
-        partial(runs.pipeline, "ScheduleGPipe"),
-        3,
-        "GPipe",
-        "Each stage's activations",
-        "micro-batch",
-    ),
-    "1f1b": Run(
-        partial(runs.pipeline, "Schedule1F1B"), 3, "1F1B", "Each stage's activations", "micro-batch"
-    ),
-}
+def run_lesson(
+    name: str, until: str, observe: Callable[[Any], None] | None = None
+) -> tuple[dict[str, Any], Timeline]:
+    """Run a lesson as far as the first statement that contains the text ``until``.
 
-
-def make_recording(name: str) -> tuple[dict[str, Any], Timeline]:
-    """Return what ``stepper.js`` reads, with times in milliseconds, and the run's timeline."""
-    run = RUNS[name]
-    with record() as timeline:
-        notes = launch(run.job, world_size=run.ranks, device="cpu")
-    zero = min(window.start for window in timeline.spans(runs.WINDOW))
-    events = timeline.spans(during=runs.WINDOW) + timeline.collectives(during=runs.WINDOW)
-    assert timeline._origin is not None
-
-    def ms(seconds: float) -> float:
-        return round(1000 * (seconds - zero), 3)
-
-    steps = [
-        {"rank": rank, "time": ms(time - timeline._origin), "text": text, "cells": cells}
-        for time, rank, text, cells in sorted(
-            (note.time, rank, note.text, note.cells)
-            for rank, own in enumerate(notes)
-            for note in own[1:]
+    Return the lesson's variables, and the timeline of that statement. ``observe`` is given every
+    model that the lesson's ``make_model`` returns, to put hooks on it.
+    """
+    lesson = find_lesson(name)
+    source = lesson.read()
+    statements = ast.parse(source).body
+    found = [until in (ast.get_source_segment(source, each) or "") for each in statements]
+    if not any(found):
+        raise LessonError(
+            f"{lesson.script} no longer contains {until!r}: see tools/stepper/runs.py"
         )
-    ]
-    data = {
-        "title": run.title,
-        "holds": run.holds,
-        "column": run.column,
-        "ranks": [
-            {"color": figures.rank_color(rank), "cells": own[0].cells}
-            for rank, own in enumerate(notes)
-        ],
-        "bars": [
-            {
-                "rank": e.rank,
-                "name": e.name,
-                "start": ms(e.start),
-                "end": ms(e.end),
-                "bytes": e.bytes,
-            }
-            for e in events
-            if e.name != runs.WINDOW
-        ],
-        "steps": steps,
-    }
-    return data, timeline
+    *before, last = statements[: found.index(True) + 1]
+    variables: dict[str, Any] = {"__name__": "__main__"}
+
+    def execute(statement: ast.stmt) -> None:
+        exec(compile(ast.Module([statement], []), lesson.script, "exec"), variables)
+        if observe and isinstance(statement, ast.FunctionDef) and statement.name == "make_model":
+            variables["make_model"] = _observed(variables["make_model"], observe)
+
+    with mock.patch.dict("os.environ", ENVIRONMENT), contextlib.redirect_stdout(io.StringIO()):
+        for statement in before:
+            execute(statement)
+        with record() as timeline:
+            execute(last)
+    return variables, timeline
 
 
-def draw(name: str, timeline: Timeline) -> tuple[bytes, int]:
-    """Return the run as a static PNG, and its width on the page."""
-    fig, ax = figures.subplots(figsize=(7, 1.2 + 0.55 * RUNS[name].ranks))
-    figures.draw_timeline(ax, timeline, during=runs.WINDOW)
-    ax.set_title(RUNS[name].title)
-    return figures._render(fig)
+def _observed(
+    make_model: Callable[..., nn.Module], observe: Callable[[Any], None]
+) -> Callable[..., nn.Module]:
+    def make_observed_model(*args: Any, **kwargs: Any) -> nn.Module:
+        observe(model := make_model(*args, **kwargs))
+        return model
+
+    return make_observed_model
