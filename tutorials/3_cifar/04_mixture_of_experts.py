@@ -24,7 +24,6 @@ give each rank its own experts and prove the result equal to one process that ho
 # Tokens take the slots in order, and one that finds its expert full is *dropped*.
 
 import math
-import os
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -111,23 +110,9 @@ for token, output in zip(tokens, outputs, strict=True):
     answer = layer.experts[choice](token) if room[choice] >= 0 else 0
     assert_close(output, token + probability * answer)
 
-dropped = int((~routing.kept).sum())
-assert dropped > 0 and torch.equal(outputs[~routing.kept], tokens[~routing.kept])
-print(
-    f"{len(tokens)} tokens, {EXPERTS} experts of {capacity(len(tokens))} slots: {dropped} dropped"
-)
-
-fig, ax = figures.subplots(figsize=(6.0, 2.5))
-ax.barh(range(EXPERTS), capacity(len(tokens)), left=0.5, color="0.9")
-for number, (row, slot, kept) in enumerate(zip(*routing[1:4], strict=True)):
-    box = {"boxstyle": "circle", "facecolor": "white" if kept else "0.15"}
-    color = "black" if kept else "white"
-    ax.text(slot + 1, row, f"{number:02}", ha="center", va="center", color=color, bbox=box)
-ax.set_yticks(range(EXPERTS), [f"expert {e}" for e in range(EXPERTS)])
-ax.set(xlabel="place in the queue (grey: the slots)", xlim=(0.5, int(routing.slot.max()) + 1.6))
-ax.invert_yaxis()
-ax.set_title("Late tokens are dropped (black) while other slots stay empty")
-figures.show(fig, alt="Numbered tokens queue at four experts. One queue runs past its capacity.")
+assert not routing.kept.all() and torch.equal(outputs[~routing.kept], tokens[~routing.kept])
+print(f"{len(tokens)} tokens, and {capacity(len(tokens))} slots for each expert")
+print(f"queues of {routing.expert.bincount().tolist()}: {(~routing.kept).sum()} dropped")
 
 # %%
 # A dropped token raises no error. It passes through unchanged, by the ``x +`` in the last line of
@@ -137,18 +122,17 @@ figures.show(fig, alt="Numbered tokens queue at four experts. One queue runs pas
 # Collapse, and the balancing loss
 # --------------------------------
 # An expert that gets more tokens learns faster, so the router sends it more still. One that gets
-# none never improves. This is *collapse*. The usual cure is a second loss. With :math:`E` experts,
-# of which expert :math:`e` has the *load* :math:`f_e`, the fraction of the tokens that chose it,
-# and the mean probability :math:`p_e`, it is
+# none never improves. This is *collapse*. The usual cure is the Switch Transformer's second loss.
+# An expert's *load* is the fraction of the tokens that chose it. For :math:`E` experts the loss is
 #
 # .. math::
 #
-#    E \sum_{e} f_e \, p_e
+#    E \sum_\text{experts} \text{load} \times \text{mean probability}
 #
-# That is 1 for an even spread, and approaches :math:`E` when one expert takes everything. The load
-# is a count and has no gradient. It acts as a price: the busier an expert, the harder its
-# probability is pushed down. Predict: does this extra demand make the task's own loss better or
-# worse?
+# Four even experts give :math:`4 \times (4 \times 0.25 \times 0.25) = 1`, and one that takes
+# everything gives nearly 4. The load is a count and has no gradient. It acts as a price: the busier
+# an expert, the harder its probability is pushed down. Predict: does this demand make the task's
+# own loss better or worse?
 
 
 def balancing_loss(routing: Routing) -> Tensor:
@@ -178,7 +162,8 @@ for name, (load, drops, loss) in ends.items():
 assert ends["without"][0].min() < 0.02 and ends["with"][0].min() > 0.2
 assert ends["with"][2] < ends["without"][2] / 2
 
-# sphinx_gallery_thumbnail_number = 2
+# %%
+
 fig, axes = figures.subplots(2, 2, figsize=(6.4, 4.4), sharex=True, sharey="row")
 for (top, bottom), (name, (loads, drops, _)) in zip(axes.T, histories.items(), strict=True):
     top.stackplot(range(STEPS), 100 * loads.T, colors=["0.2", "0.85", "0.45", "0.68"])
@@ -208,11 +193,13 @@ figures.show(
 # its own share of the batch and a replica of the router, as in DDP, but only some of the experts.
 # The tokens travel to the weights.
 #
-# The collective for that is all-to-all, in which every rank sends piece :math:`i` of its tensor to
-# rank :math:`i`. Here it is on a buffer with a row of three slots for each expert. A number's
-# hundreds are its rank, its tens its expert, and its units its slot, counted from 1.
+# The collective for that is all-to-all (:lesson:`collectives`), in which every rank sends piece
+# :math:`r` of its tensor to rank :math:`r`. Applied to our buffer, it gives each rank everyone's
+# slots for its own experts. A second exchange undoes the first. That brings the answers home, and
+# it is also the whole backward pass: a gradient must go back to where its value came from. Autograd
+# doesn't see ``dist.all_to_all_single``, so we tell it. Only ``run_experts`` changes.
 
-N = int(os.environ.get("WORLD_SIZE", 2))  # torchrun sets this variable
+N = 2
 LOCAL = EXPERTS // N  # experts per rank
 
 
@@ -221,30 +208,6 @@ def exchange(tensor: Tensor) -> Tensor:
     received = torch.empty_like(tensor)
     dist.all_to_all_single(received, tensor)
     return received
-
-
-def numbered_slots() -> tuple[Tensor, Tensor]:
-    slots = 100 * dist.get_rank() + 10 * torch.arange(EXPERTS)[:, None] + torch.arange(1, 4)
-    slots = slots.to(current_device())
-    received = exchange(slots)
-    assert torch.equal(exchange(received), slots)
-    return slots, received
-
-
-before, after = zip(*launch(numbered_slots, world_size=N), strict=True)
-fig, ax = figures.subplots(figsize=(5.2, 3.6))
-figures.draw_placement(ax, before, after)
-ax.set_title("Each rank receives everyone's slots for its own experts")
-figures.show(
-    fig,
-    alt="Before, each rank has a row of slots for every expert. After, the first rank has all "
-    "ranks' rows for the first experts, and the last rank those for the last.",
-)
-
-# %%
-# The assertion shows that a second exchange undoes the first. That brings the answers home, and it
-# is also the whole backward pass: a gradient must go back to where its value came from. Autograd
-# doesn't see ``dist.all_to_all_single``, so we tell it. Only ``run_experts`` changes.
 
 
 class AllToAll(torch.autograd.Function):
@@ -272,8 +235,10 @@ class ParallelMixture(Mixture):
 
 
 # %%
-# The functional ``all_to_all_single`` of :lesson:`collectives` does what ``AllToAll`` does. Its
-# module, ``torch.distributed._functional_collectives``, is still private.
+# This assumes that the ranks divide the experts, have equally many tokens, and all run the layer in
+# both directions. An expert that nobody chose still runs, on empty slots, so no parameter is ever
+# unused. PyTorch has its own ``AllToAll``, the functional ``all_to_all_single``, but in a module
+# that is still private, ``torch.distributed._functional_collectives``.
 #
 # Two kinds of gradient
 # ---------------------
@@ -283,7 +248,7 @@ class ParallelMixture(Mixture):
 # needs only the division.
 
 
-def backward(layer: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
+def backward(layer: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     x = x.clone().requires_grad_()  # as if there were layers before this one
     with span("forward"):
         output, routing = layer(x)
@@ -293,7 +258,7 @@ def backward(layer: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor | N
 
 
 def gradients(module: nn.Module) -> Tensor:
-    return torch.cat([p.grad.flatten() for p in module.parameters() if p.grad is not None])
+    return torch.cat([p.grad.flatten() for p in module.parameters() if p.requires_grad])
 
 
 def my_share(batch: Tensor) -> Tensor:
@@ -382,20 +347,10 @@ moved = sum(call.bytes for call in timeline.collectives("all_to_all", rank=0))
 print(f"all-to-all: 4 x {buffer_bytes:,} bytes, of which {moved * (N - 1) // N:,} leave the rank")
 print(f"all-reduce: {reduced.bytes:,} bytes, for the router alone")
 
-fig, ax = figures.subplots(figsize=(6.4, 2.5))
-figures.draw_timeline(ax, timeline, during="step")
-ax.set_title("Two all-to-alls in each direction, then the router's all-reduce")
-figures.show(
-    fig,
-    alt="A timeline of the ranks. The forward and the backward pass each hold two all-to-alls, "
-    "and one all-reduce follows.",
-)
-
 # %%
 # The buffer is the capacity factor times the size of a rank's tokens, rounded up. It doesn't grow
 # with the number of experts or their size, which is the point of the method. But the layer can't
-# go on until its tokens arrive, so this traffic is much harder to hide than DDP's. The times above
-# show the order of events, not what a real network would take.
+# go on until its tokens arrive, so this traffic is much harder to hide than DDP's.
 #
 # At scale
 # --------
@@ -407,17 +362,8 @@ figures.show(
 #   costs time instead of tokens, because every rank waits for the busiest.
 # - Each rank's experts are its own, so a checkpoint from rank 0 alone loses the rest.
 #
-# Takeaways
-# ---------
-# - Dropped tokens and collapse are both silent. Add the balancing loss, and log load and drops.
-# - Expert parallelism is an all-to-all before the experts and one after. The backward pass of each
-#   is another all-to-all.
-# - Average gradients only between true replicas. An expert's gradient needs just the division.
-#
-# :lesson:`zero_from_scratch` saves memory the other way round, by moving weights to the data.
-# :lesson:`silent_bugs` has more mistakes that train without complaint.
-#
-# Next, :lesson:`real_deepspeed` runs a config on the DeepSpeed library itself.
+# :lesson:`zero_from_scratch` saves memory the other way round, by moving weights to the data. Next,
+# :lesson:`real_deepspeed` runs a config on the DeepSpeed library itself.
 #
 # Exercise
 # --------
@@ -437,12 +383,15 @@ def send_tokens(tokens: Tensor, destination: Tensor) -> Tensor:
 
 def test_send_tokens() -> None:
     rank, device = dist.get_rank(), current_device()
-    tokens = torch.arange(7.0 * N, device=device).view(N, 7, 1)  # (ranks, tokens, width)
-    mixed = (tokens[..., 0].long() % 3 + 1) % N
+    tokens = torch.arange(7.0 * N, device=device).view(N, 7, 1).repeat(1, 1, WIDTH)
+    mixed = (tokens[..., 0].long() % 3 + 1) % N  # (ranks, tokens)
     for destination in (mixed, torch.zeros_like(mixed)):
-        got = send_tokens(tokens[rank], destination[rank]).tolist()
-        wanted = tokens[destination == rank].tolist()
-        assert got == wanted, f"the tokens for this rank are {wanted}, not {got}"
+        with record() as timeline:
+            got = send_tokens(tokens[rank], destination[rank])
+        wanted = tokens[destination == rank]
+        assert torch.equal(got, wanted), f"got {got[:, 0].tolist()}, not {wanted[:, 0].tolist()}"
+        sent = sum(call.bytes for call in timeline.collectives(rank=rank))
+        assert sent < 1.5 * tokens[rank].nbytes, "the collectives carry padding or others' tokens"
 
 
 check(test_send_tokens, world_size=N)
