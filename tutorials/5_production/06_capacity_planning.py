@@ -19,7 +19,6 @@ estimate of time, and find where more ranks stop paying. Read :lesson:`fsdp` and
 # ``small`` is one that real ranks can run here. Some of its weights don't divide evenly among four
 # ranks, on purpose: FSDP pads those, and the padding is sent too.
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -120,15 +119,14 @@ for n, layout in rehearsed.items():
         peaks = launch(real_peak, world_size=n, device="cpu")
     real[n] = max(peaks)
     for rank, peak in enumerate(peaks):
-        calls, sizes = timeline.collectives(rank=rank), Counter[str]()
-        for call in calls:
-            sizes[call.name] += call.bytes
-        assert sizes == layout.collective_bytes and len(calls) == 3 * 4 + 2
         assert abs(layout.peak_bytes - peak) < 0.1 * peak, (layout.peak_bytes, peak)
-    print(f"{n} ranks: the same {sizes.total():,} bytes, in {len(calls)} collectives")
-    print(
-        f"    a rehearsed peak of {layout.peak_bytes / 1e6:.1f} MB, within 10% of each real rank's"
-    )
+        calls = timeline.collectives(rank=rank)
+        assert len(calls) == 3 * 4 + 2
+        for name, size in layout.collective_bytes.items():
+            assert sum(call.bytes for call in timeline.collectives(name, rank=rank)) == size
+        assert {call.name for call in calls} == set(layout.collective_bytes)
+    print(f"{n} ranks: the same {sum(layout.collective_bytes.values()):,} bytes in collectives")
+    print(f"    a rehearsed peak of {layout.peak_bytes / 1e6:.1f} MB, within 10% of the real one")
 
 # %%
 # The collectives agree to the byte: three for each block, and two for the root. Memory gets a
@@ -141,16 +139,19 @@ for n, layout in rehearsed.items():
 state = 16 * sum(p.numel() for p in small()[0].parameters())
 assert state / 4 < 0.5 * real[4]
 
-fig, ax = figures.subplots(figsize=(6.4, 3))
-for top, n in zip((0, 3.5), real, strict=True):
-    bars = {"real": real[n], "rehearsed": rehearsed[n].peak_bytes, "model state": state / n}
-    for y, (size, color) in enumerate(zip(bars.values(), ["0.35", "0.7", "#D55E00"], strict=True)):
-        ax.bar_label(ax.barh(top + y, size / 1e6, color=color), fmt="%.1f", padding=3)
-ax.set_yticks([0, 1, 2, 3.5, 4.5, 5.5], [f"{n} ranks, {name}" for n in real for name in bars])
-ax.set(xlabel="peak memory of a rank (MB)", xlim=(0, 1.15 * real[2] / 1e6), ylim=(6.2, -0.7))
-fig.suptitle("A rehearsal finds the real peak, and the formula doesn't")
-figures.show(
-    fig,
+bars = {}
+for n in real:
+    bars[f"{n} ranks, real"] = real[n] / 1e6
+    bars[f"{n} ranks, rehearsed"] = rehearsed[n].peak_bytes / 1e6
+    bars[f"{n} ranks, model state"] = state / n / 1e6
+
+# %%
+
+figures.show_bars(
+    bars,
+    xlabel="peak memory of a rank (MB)",
+    label="{:.1f}",
+    title="A rehearsal finds the real peak, and the formula doesn't",
     alt="Peak memory of the small job. On 2 ranks and on 4, the real and the rehearsed bars are "
     "nearly equal. The model state alone falls well short.",
 )
@@ -164,24 +165,23 @@ figures.show(
 RANKS, GB = 1024, 1e9
 result = plan(big, devices=RANKS, memory=80)
 fsdp = next(x for x in result.layouts if x.name == "FSDP" and not x.checkpointing)
-P, USABLE = result.parameters, result.usable_bytes
-peak, share = fsdp.peak_bytes, 16 * P / RANKS
+parameters, usable = result.parameters, result.usable_bytes
+peak, share = fsdp.peak_bytes, 16 * parameters / RANKS
 
-print(f"{P / 1e9:.2f} billion parameters; a rank's share of the model state is {share / GB:.2f} GB")
-print(f"Peak: {peak / GB:.2f} GB, of {USABLE / GB:.0f} GB that can be counted on")
-assert 7e9 < P < 7.5e9 and 100 * share < peak and fsdp.fits
+print(f"{parameters / 1e9:.2f} billion parameters; a rank's share is {share / GB:.2f} GB")
+print(f"Peak: {peak / GB:.2f} GB, of {usable / GB:.0f} GB that can be counted on")
+assert 7e9 < parameters < 7.5e9 and 100 * share < peak and fsdp.fits
 assert fsdp.memory["activations"] > 0.8 * peak and fsdp.memory["gradients"] == 0
-assert 8 * P / RANKS <= fsdp.memory["optimizer"] < 1.01 * 8 * P / RANKS
+assert 8 * parameters / RANKS <= fsdp.memory["optimizer"] < 1.01 * 8 * parameters / RANKS
+
+# %%
 
 # sphinx_gallery_thumbnail_number = 2
-held = {kind: size / GB for kind, size in Counter(fsdp.memory).most_common()}
-fig, ax = figures.subplots(figsize=(6.4, 2.8))
-ax.bar_label(ax.barh(list(held), list(held.values()), color="0.35"), fmt="%.3f", padding=3)
-ax.set(xlabel="held by one rank at its peak (GB)", xlim=(0, 1.2 * max(held.values())))
-ax.invert_yaxis()
-fig.suptitle(f"On {RANKS:,} ranks, the peak is nearly all activations")
-figures.show(
-    fig,
+figures.show_bars(
+    {kind: size / GB for kind, size in sorted(fsdp.memory.items(), key=lambda item: -item[1])},
+    xlabel="held by one rank at its peak (GB)",
+    label="{:.3f}",
+    title=f"On {RANKS:,} ranks, the peak is nearly all activations",
     alt="Memory by kind at the peak. Activations dwarf everything else. The shards of the weights "
     "and the optimizer state are too small to see.",
 )
@@ -195,9 +195,9 @@ figures.show(
 # Here is what that rank passes to its collectives in the step.
 
 for name, size in fsdp.collective_bytes.items():
-    print(f"{name:14} {size / GB:5.1f} GB: {size / P:.2f} bytes a parameter")
+    print(f"{name:14} {size / GB:5.1f} GB: {size / parameters:.2f} bytes a parameter")
 CALLS, BYTES = 3 * DEPTH + 2, sum(fsdp.collective_bytes.values())
-assert abs(BYTES / P - (2 * 2 + 4)) < 0.1
+assert abs(BYTES / parameters - (2 * 2 + 4)) < 0.1
 
 # %%
 # A block's parameter is gathered twice at two bytes, and its gradient is reduced once at four.
@@ -208,11 +208,13 @@ assert abs(BYTES / P - (2 * 2 + 4)) < 0.1
 # A rehearsal says nothing about time. **What follows is an estimate**, from the assumptions in the
 # next cell. None of them was measured: replace them with figures from your cluster.
 #
-# - On a ring of :math:`N` ranks, an all-gather or a reduce-scatter of :math:`b` bytes makes
-#   :math:`N - 1` hops. Each takes a latency :math:`\alpha`, plus the time to send :math:`b/N` bytes
-#   at a bandwidth :math:`\beta`. Benchmarks of collectives call :math:`\beta` the *bus bandwidth*.
-# - The arithmetic is about six operations for each parameter and token: two going forward, and four
-#   going back. That leaves out attention's scores, which matter for long sequences.
+# - On a ring of :math:`N` ranks, an all-gather or a reduce-scatter of :math:`S` bytes takes
+#   :math:`(N - 1)(\alpha + S / (N \beta))` (:lesson:`ring_all_reduce`). Each hop costs a latency,
+#   and one piece's time at a bandwidth that benchmarks call the *bus bandwidth*. To gather a
+#   block's 400 MB on 1,024 ranks, at 2 µs and 100 GB/s, takes 1,023 hops of 2 + 3.9 µs: 6 ms.
+# - The arithmetic is about six operations for each parameter and token: a multiplication and an
+#   addition going forward, and twice that going back. Our rank's 4,096 tokens need 175 trillion,
+#   or 0.44 s. That leaves out attention's scores, which matter for long sequences.
 # - FSDP overlaps the two, so at best a pass takes as long as the slower of them.
 #
 # We hold the global batch fixed, as the training recipe usually does, and vary the number of ranks.
@@ -228,14 +230,14 @@ def micro_batch(n: int) -> int:
     """Halve a rank's rows until they fit, taking activations to be in proportion to them."""
     per_row = (fsdp.memory["activations"] + fsdp.memory["logits"]) / ROWS
     rows = GLOBAL_ROWS // n
-    while rows > 1 and peak + per_row * (rows - ROWS) + 16 * P / n - share > USABLE:
+    while rows > 1 and peak + per_row * (rows - ROWS) + 16 * parameters / n - share > usable:
         rows //= 2
     return rows
 
 
 def seconds(n: int, bandwidth: float) -> float:
     rows = micro_batch(n)
-    arithmetic = 6 * P * rows * LENGTH / FLOPS
+    arithmetic = 6 * parameters * rows * LENGTH / FLOPS
     traffic = (n - 1) * (CALLS * LATENCY + BYTES / n / bandwidth)
     return GLOBAL_ROWS / n / rows * max(arithmetic, traffic)
 
@@ -244,38 +246,37 @@ def seconds(n: int, bandwidth: float) -> float:
 # Say that scaling *stops paying* where twice the ranks would no longer be 1.5 times as fast.
 
 SIZES = [GLOBAL_ROWS // 2**k for k in range(5, -1, -1)]
-ideal = {n: 6 * P * GLOBAL_ROWS * LENGTH / FLOPS / n for n in SIZES}
-limit: dict[float, int] = {}
-
-fig, ax = figures.subplots(figsize=(6.4, 4))
-ax.loglog(SIZES, [1 / ideal[n] for n in SIZES], ":", color="0.5", label="no communication")
-for bandwidth, style in zip(BANDWIDTHS, ["-", "--", "-."], strict=True):
+ideal = {n: 6 * parameters * GLOBAL_ROWS * LENGTH / FLOPS / n for n in SIZES}
+limit, speeds = {}, {"no communication": (SIZES, [1 / ideal[n] for n in SIZES])}
+for bandwidth in BANDWIDTHS:
     time = {n: seconds(n, bandwidth) for n in SIZES}
     n = limit[bandwidth] = next((n for n in SIZES[:-1] if time[n] < 1.5 * time[2 * n]), SIZES[-1])
     label = f"{bandwidth / GB:.0f} GB/s"
-    ax.loglog(SIZES, [1 / t for t in time.values()], style, color="0.15", label=label)
-    (dot,) = ax.plot(n, 1 / time[n], "o", color="#D55E00")
-    print(f"Estimate at {label}: {seconds(RANKS, bandwidth):.2f} seconds a step on {RANKS:,} ranks")
+    speeds[label] = SIZES, [1 / t for t in time.values()]
+    print(f"Estimate at {label}: {time[RANKS]:.2f} seconds a step on {RANKS:,} ranks")
     print(f"    pays up to {n:,} ranks, which compute for {ideal[n] / time[n]:.0%} of the time")
-dot.set_label("doubling stops paying")
-ax.set_xticks(SIZES, [f"{n:,}" for n in SIZES])
-ax.set(xlabel="ranks", ylabel="estimated steps per second")
-ax.set_yscale("log", base=2)
-ax.yaxis.set_major_formatter("{x:g}")
-ax.minorticks_off()
-ax.set_title("An estimate: past a point, more ranks make a step slower")
-ax.legend(frameon=False)
-figures.show(
-    fig,
-    alt="Estimated steps per second against ranks, for three assumed bandwidths. The two faster "
-    "networks follow the ideal line and then fall away, the fastest last. The slowest is below it "
-    "throughout. All three decline at the end.",
-)
 
 fast, medium, slow = BANDWIDTHS
 assert limit[slow] <= limit[medium] < limit[fast] < SIZES[-1]
 assert all(seconds(SIZES[-1], b) > seconds(SIZES[-2], b) for b in BANDWIDTHS)
 assert all(seconds(n, slow) > 2 * ideal[n] for n in SIZES)
+
+# %%
+
+figures.show_curves(
+    speeds,
+    reference="no communication",
+    xscale="log",
+    yscale="log",
+    xticks=SIZES,
+    xticklabels=[f"{n:,}" for n in SIZES],
+    xlabel="ranks",
+    ylabel="estimated steps per second",
+    title="An estimate: past a point, more ranks make a step slower",
+    alt="Estimated steps per second against ranks, for three assumed bandwidths. The two faster "
+    "networks follow the ideal line and then fall away, the fastest last. The slowest is below it "
+    "throughout. All three decline at the end.",
+)
 
 # %%
 # Each doubling halves a rank's arithmetic and leaves its bytes as they were, until there is too
@@ -305,14 +306,6 @@ assert all(seconds(n, slow) > 2 * ideal[n] for n in SIZES)
 # - **Another device's kernels.** These are the CPU's. An accelerator may pick an attention kernel
 #   that saves different tensors, so repeat the check on a few of the devices that you will use.
 # - **Other ranks.** Under FSDP they are alike. In a pipeline, rehearse one of each stage.
-#
-# Takeaways
-# ---------
-# - A fake group and fake tensors run your real training code at any scale, on one machine.
-# - Check the method where you can afford the real thing, with independent instruments.
-# - The model state is a floor. Measure a step in which the optimizer already has its share of it.
-# - With many ranks, activations decide what fits, and tokens per rank whether traffic is hidden.
-# - Bytes are counted, but times are estimated. Keep the assumptions beside the result.
 #
 # :doc:`/parallelism` has worked cases, and :doc:`/finetune` applies FSDP to a pretrained model.
 # Next, :lesson:`slow_jobs` measures a job that does run.
