@@ -295,6 +295,7 @@ figures.show_curves(
     xticks=range(2 * LAYERS),
     xticklabels=[*range(1, LAYERS + 1), *range(LAYERS, 0, -1)],
     xlabel="layer: forward, then backward",
+    ylim=(0, 4.2),
     ylabel="held by one rank (multiples of W)",
     title=f"Each stage lowers the peak of a step ({N} ranks)",
     alt="Bytes held during one step. Stages 1 and 2 are level in the forward pass; in the backward "
