@@ -116,7 +116,7 @@ textbook = time_it("textbook")
 #
 # The same training, with less overhead
 # -------------------------------------
-# With a model this small, a step is mostly not arithmetic but the fixed cost of each call from
+# With a model this small, much of a step is not arithmetic but the fixed cost of each call from
 # Python into a kernel. On a GPU that is truer still. So make fewer, larger calls.
 #
 # **Resident data.** CIFAR-10's training images are about 150 MB as bytes. Keep them on the device
@@ -148,9 +148,9 @@ time_it("+ batch of 128")
 assert all_reduces["+ batch of 128"] * 8 == all_reduces["textbook"]
 
 # %%
-# Judge each change by the phase that it touches. Times wobble from run to run, above all in the
-# backward pass, and a change that helps on one machine can hurt on another. The number of calls is
-# exact, and ``torch.profiler`` lists them. We count the operators that no other operator called.
+# Judge each change by the phase that it touches. On a busy machine the times can even come out in
+# the wrong order, and a change that helps on one machine can hurt on another. The number of calls
+# is exact, and ``torch.profiler`` lists them. We count the operators that no other operator called.
 
 import os
 
@@ -189,7 +189,7 @@ figures.show_bars(
 )
 
 # %%
-# Channels-last makes calls cheaper, not fewer, so only the times can show its gain.
+# Channels-last changes what calls cost, not their number. To judge it, time it on a quiet machine.
 #
 # It is tempting to stop here and report images per second. But the large batch is another kind of
 # change: the model gets an eighth of the updates, and learns less from each image. What you want is
