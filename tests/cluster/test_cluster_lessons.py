@@ -55,18 +55,19 @@ def start(request, root, launcher):
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "srun"])
-def test_hangs_says_why_it_does_not_run(start):
-    assert "would hang this job. Run it with python." in start("hangs", 2).finish(status=1)
+def test_hangs_gets_through_its_faults(start):
+    log = start("hangs", 3).finish()
+    assert "The ranks' calls don't match." in log and "exercise is still open" in log, log
 
 
 @pytest.mark.parametrize("launcher", ["mpirun"])
 def test_fault_tolerance_on_two_ranks_asks_for_a_third(start):
     log = start("fault_tolerance", 2).finish(status=1)
-    assert "Left out, because it would hang this job." in log and "Run `mpirun -n 3 " in log, log
+    assert "Both ranks stopped at step 12." in log and "Run `mpirun -n 3 " in log, log
 
 
 @pytest.mark.parametrize("launcher", ["srun"])
-def test_fault_tolerance_on_three_ranks_leaves_out_only_its_hang(start):
+def test_fault_tolerance_runs_on_three_ranks(start):
     log = start("fault_tolerance", 3).finish()
-    assert "Left out, because it would hang this job." in log, log
+    assert "The ranks' calls don't match." in log, log
     assert "exactly the unbroken run's weights" in log and "exercise is still open" in log, log
