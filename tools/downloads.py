@@ -56,7 +56,7 @@ class Repository:
         return _bash(f"git clone {self.address}", f"cd {folder}", 'pip install ".[lab]"')
 
     def first_step(self) -> str:
-        return f"``git clone {self.address}``"
+        return f"run ``git clone {self.address}``"
 
     def note(self, notebook: Path) -> str:
         return (
