@@ -343,10 +343,11 @@ assert with_loss["weights"] == held["weights"] - plain.head.weight.nbytes * (N -
 
 # %%
 
-one_process = {"weights": W, "hidden": 4 * A, "block output": A, "logits": LOGITS}
+unsplit = {"weights": W, "hidden": 4 * A, "block output": A, "logits": LOGITS}
+bars = {"one process": unsplit, "tensor": held, "+ sequence": with_sequence, "+ loss": with_loss}
 figures.show_bars(
-    {"one process": one_process, "tensor": held, "+ sequence": with_sequence, "+ loss": with_loss},
-    xlabel="bytes on a rank: the weights, and three of the activations",
+    {name: {kind: size / 1024 for kind, size in bar.items()} for name, bar in bars.items()},
+    xlabel="KiB on a rank: the weights, and three of the activations",
     label="{:,.0f}",
     title="Each addition splits one more tensor",
     alt="Tensor parallelism on two ranks halves most weights and the MLP's hidden layer. Sequence "

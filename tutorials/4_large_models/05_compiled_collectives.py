@@ -212,8 +212,12 @@ batch, upstream = torch.randn(2, 8, 3)  # Each is (samples, features).
 
 
 def listing(graph: fx.GraphModule) -> str:
-    calls = [node for node in graph.graph.nodes if node.op == "call_function"]
-    return "\n".join(f"{n.name:>15} = {n.target}{n.all_input_nodes}" for n in calls)
+    lines = []
+    for node in graph.graph.nodes:
+        if node.op == "call_function":
+            inputs = ", ".join(source.name for source in node.all_input_nodes)
+            lines.append(f"{node.name:>15} = {node.target}({inputs})")
+    return "\n".join(lines)
 
 
 def compile_center() -> tuple[torch.Tensor, torch.Tensor, dict[str, str]]:
