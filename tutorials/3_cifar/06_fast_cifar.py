@@ -95,7 +95,7 @@ versions = {
     "+ channels-last": (True, True, True, 8),
     "+ batch of 128": (True, True, True, 64),
 }
-all_reduces = {}
+all_reduces = dict.fromkeys(versions, 0)
 
 
 def time_it(name: str) -> torch.Tensor:
