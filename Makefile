@@ -47,7 +47,8 @@ REAL_DATA := tests/lessons/test_lessons_on_real_data.py
 SOURCE := $(wildcard everyrank examples tools benchmarks docs/conf.py conftest.py)
 # PyTorch's own types are too loose for these checks, and a lesson should not be written around them.
 LESSON_TYPES := --cache-dir .mypy_cache/lessons $(addprefix --disable-error-code ,\
-  arg-type assignment attr-defined call-overload import-untyped index operator return-value union-attr)
+  arg-type assignment attr-defined call-overload import-untyped index list-item misc operator \
+  return-value union-attr var-annotated)
 BENCHMARKS := $(filter-out _%,$(sort $(basename $(notdir $(wildcard benchmarks/*.py)))))
 
 ifeq ($(origin CXX),default)
