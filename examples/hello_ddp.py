@@ -40,4 +40,5 @@ def train(device: torch.device) -> None:
 
 if __name__ == "__main__":
     train(setup())
+    dist.barrier()  # A rank that exits straight after an all-reduce can abort on its way out.
     dist.destroy_process_group()

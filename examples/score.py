@@ -19,6 +19,7 @@ def score(data: torch.Tensor, weights: torch.Tensor) -> float:
     dist.all_reduce(total)
     if device.type != "cpu":
         torch.accelerator.synchronize()  # 6
+    dist.barrier()
     dist.destroy_process_group()
     return total.item()
 
