@@ -5,6 +5,7 @@ The flags of DeepSpeed's CIFAR example keep their names and meanings.
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -178,7 +179,9 @@ def _whole(least: int) -> Callable[[str], int]:
 def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("needs a path, not an empty string")
-    return Path(text).expanduser()
+    if (path := os.path.expanduser(text)).startswith("~") and not os.path.lexists(path):
+        raise argparse.ArgumentTypeError(f"{text} is in the home of a user who doesn't exist")
+    return Path(path)
 
 
 def plan(args: argparse.Namespace, world_size: int, device: str, images: int | None = None) -> Job:
@@ -214,6 +217,7 @@ def plan(args: argparse.Namespace, world_size: int, device: str, images: int | N
             f"--recipe {recipe.name} brings its own optimizer, which runs only with --engine torch "
             "at --stage 0: use those, or --recipe lenet"
         )
+    config.check_engine(job.engine)
     if job.experts:
         job.experts.check(world_size, config.stage, job.engine)
     if job.engine == "deepspeed":

@@ -11,7 +11,8 @@ from everyrank.cifar import ConfigError
 from everyrank.cifar.engine.config import resolve_config
 from everyrank.cifar.engine.config_keys import KEYS
 from everyrank.cifar.engine.on_deepspeed import library_config
-from everyrank.cifar.engine.optim import build_scheduler, optimizer_class
+from everyrank.cifar.engine.optim import optimizer_class
+from everyrank.cifar.engine.schedules import build_scheduler
 
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"
@@ -57,7 +58,10 @@ def test_batch_sizes_are_derived(given, expected):
         ({"fp16.enabled": True}, "nested objects"),
         ({"fp16": True}, '"fp16" must be an object'),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "choose one"),
-        ({"optimizer": {"type": "Lamb"}}, 'one of "Adam", "AdamW", "SGD", not "Lamb"'),
+        ({"optimizer": {"type": "Lamb"}}, 'one of "Adam", "AdamW", "SGD" (checkpoints move'),
+        ({"scheduler": {"type": "OneCycle"}}, 'needs a number in "scheduler.params.cycle_min_lr'),
+        ({"zero_optimization": {"colour": 1}}, "neither engine takes it there"),
+        ({"zero_optimisation": {}}, 'did you mean "zero_optimization"'),
         ({"optimizer": {"params": {"lr": 0.1}}}, 'needs a "type"'),
         ({"optimizer": {"type": "SGD", "params": {"eps": 0.1}}}, 'but not "eps"'),
         ({"optimizer": {"type": "SGD", "params": {"nesterov": True}}}, 'needs a "momentum"'),
@@ -66,7 +70,7 @@ def test_batch_sizes_are_derived(given, expected):
         ({"managed_gradient_accumulation": False}, "is not supported"),
         ({"zero_optimization": {"stge": 2}}, 'did you mean "zero_optimization.stage"'),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "needs a compiler"),
-        ({"pipeline": {"stages": 2}}, '"pipeline" is not supported'),
+        ({"tensor_parallel": {"autotp_size": 2}}, '"tensor_parallel" is not supported: it rearr'),
         ({"zero_optimization": {"cpu_offload": True, "offload_optimizer": {}}}, "old name"),
     ],
 )
@@ -74,6 +78,29 @@ def test_a_wrong_config_names_the_cause(keys, message):
     with pytest.raises(ConfigError) as raised:
         resolve(**keys)
     assert message in str(raised.value)
+
+
+def test_what_deepspeed_ignores_gets_a_note():
+    ignored = {"cuda_visible_devices": "0,1", "gradient_checkpointing": True, "// v1.2": ""}
+    config = resolve(**ignored, optimizer={"type": "SGD", "comment": "x"})
+    assert [note.split('"')[1] for note in config.notes] == [*ignored, "optimizer.comment"]
+    assert config.values == resolve(optimizer={"type": "SGD"}).values
+
+
+def test_old_and_generated_spellings():
+    adam = {"type": "Adam", "params": {"bias_correction": True, "foreach": True}}
+    config = resolve(zero_optimization=True, steps_per_print=math.inf, optimizer=adam)
+    assert config.stage == 1 and config.values["steps_per_print"] > 10**12
+    assert config.section("optimizer.params") == {}
+
+
+def test_what_only_the_library_can_do_is_passed_to_it():
+    config = resolve(gradient_allreduce_op="sum")
+    config.check_engine("deepspeed")
+    assert library_config(config, torch.device("cpu"), True)["gradient_allreduce_op"] == "sum"
+    with pytest.raises(ConfigError, match="use --engine deepspeed"):
+        config.check_engine("torch")
+    resolve(gradient_allreduce_op="mean", torch_autocast={"enabled": False}).check_engine("torch")
 
 
 def test_auto_is_filled_and_shown():
@@ -126,7 +153,8 @@ def test_deepspeed_is_given_what_it_honours_and_nothing_to_compile():
         wall_clock_breakdown=True,
     )
     given = library_config(config, torch.device("cpu"), own_optimizer=False)
-    assert given["zero_optimization"] == {"stage": 2, "reduce_bucket_size": 500_000_000}
+    buckets = {"reduce_bucket_size": 500_000_000, "allgather_bucket_size": 50_000_000}
+    assert given["zero_optimization"] == {"stage": 2} | buckets
     assert "wall_clock_breakdown" not in given
     wanted = {"lr": 1e-3, "torch_adam": True, "adam_w_mode": True, "weight_decay": 0.0}
     assert wanted.items() <= given["optimizer"]["params"].items()

@@ -54,6 +54,7 @@ def initialize(
     device = current_device() if dist.is_initialized() else init_distributed()
     if not isinstance(source, Config):
         source = resolve_config(source, dist.get_world_size())
+    source.check_engine(engine)
     if optimizer is None and "optimizer.type" not in source.values:
         raise ConfigError('the config has no "optimizer": add one, or pass optimizer=')
     notes = [*source.notes, *source.without_effect(engine)]
@@ -70,5 +71,6 @@ def initialize(
     loader = None
     if training_data is not None:
         sampler: DistributedSampler[Any] = DistributedSampler(training_data)
-        loader = DataLoader(training_data, source.micro_batch_size, sampler=sampler)
+        drop = source.values.get("dataloader_drop_last", False)
+        loader = DataLoader(training_data, source.micro_batch_size, sampler=sampler, drop_last=drop)
     return made, made.optimizer, loader, made.lr_scheduler

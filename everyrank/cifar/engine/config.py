@@ -6,12 +6,19 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import hjson
 
-from .config_keys import KEYS, OPTIMIZER_PARAMS, RENAMED, SCHEDULER_PARAMS, SECTIONS
+from .config_keys import (
+    KEYS,
+    OPEN_SECTIONS,
+    OPTIMIZER_PARAMS,
+    RENAMED,
+    REQUIRED,
+    SCHEDULER_PARAMS,
+    SECTIONS,
+)
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -68,13 +75,21 @@ class Config:
                 idle[key.no_effect or "switched off, or at its default"].append(name)
         return [f"without effect ({why}): {', '.join(names)}" for why, names in idle.items()]
 
+    def check_engine(self, engine: str) -> None:
+        for name, value in self.values.items():
+            if engine != "deepspeed" and KEYS[name].needs_deepspeed and _asks(name, value):
+                raise ConfigError(
+                    f'"{name}" changes the result, and only DeepSpeed itself has it: use '
+                    '--engine deepspeed (engine="deepspeed"), or delete the key'
+                )
+
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
     """A mapping as it is, or the contents of a JSON or Hjson file."""
     if isinstance(source, Mapping):
         return dict(source)
     try:
-        with Path(source).expanduser().open("rb") as file:
+        with open(os.path.expanduser(source), "rb") as file:
             raw = file.read(_MAX_BYTES + 1)
         if len(raw) > _MAX_BYTES:
             raise ConfigError("it is over 1 MB, which is too large for a config")
@@ -97,15 +112,19 @@ def resolve_config(source: ConfigSource, world_size: int, samples: int | None = 
     notes: list[str] = []
     given: list[str] = []
     for name, value in _flatten(read_config(source)):
-        key = KEYS[name]
+        if (key := KEYS.get(name)) is None:
+            notes.append(f'"{name}" is ignored, as DeepSpeed 0.20 ignores it')
+            continue
         if value is None:
             notes.append(f'"{name}" is null, so it keeps its default')
             continue
         given.append(name)
         if key.refused:
-            if not (_is_off(value) if key.default is None else value == key.default):
+            if _asks(name, value):
                 raise ConfigError(f'"{name}" is not supported: {key.refused}')
             continue
+        if key.no_effect and name.startswith("optimizer."):
+            continue  # or it would be passed to PyTorch's optimizer
         if value == "auto":
             if not key.no_effect:
                 automatic.append(name)
@@ -132,8 +151,9 @@ def resolve_config(source: ConfigSource, world_size: int, samples: int | None = 
         values[_TOTAL_STEPS] = max(1, samples // values[_TOTAL])
     _check_params(values, "optimizer", OPTIMIZER_PARAMS)
     _check_params(values, "scheduler", SCHEDULER_PARAMS)
-    if values.get("scheduler.type") == "WarmupDecayLR" and _TOTAL_STEPS not in values:
-        raise ConfigError(f'WarmupDecayLR needs a number in "{_TOTAL_STEPS}"')
+    for param in REQUIRED.get(kind := values.get("scheduler.type", ""), ()):
+        if f"scheduler.params.{param}" not in values:
+            raise ConfigError(f'{kind} needs a number in "scheduler.params.{param}"')
     if values.get("optimizer.params.nesterov") and not values.get("optimizer.params.momentum"):
         raise ConfigError('"optimizer.params.nesterov" needs a "momentum" above 0')
     values.setdefault("gradient_clipping", 1.0)  # DeepSpeed clips unless told not to
@@ -158,31 +178,38 @@ def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         name = f"{prefix}{short}"
         if name == "bfloat16" and "bf16" not in section:
             name = "bf16"
-        if "." in str(short):
+        if name == "zero_optimization" and isinstance(value, bool):  # DeepSpeed's oldest form
+            value = {"stage": int(value)}
+        if "." in str(short) and (name in KEYS or name in SECTIONS):
             raise ConfigError(f'"{name}" must be written as nested objects, without the dots')
         if name in KEYS:
             yield name, value
         elif name not in SECTIONS:
-            raise ConfigError(f'unknown key "{name}": {_suggestion(name)}')
+            _refuse_unless_ignored(prefix.rstrip("."), str(short))
+            yield name, value
         elif isinstance(value, Mapping):
             yield from _flatten(value, name + ".")
         elif value is not None:
             raise ConfigError(f'"{name}" must be an object in braces, not {value!r}')
 
 
-def _suggestion(name: str) -> str:
-    known = sorted({*KEYS, *SECTIONS})
-    section, _, short = name.rpartition(".")
+def _refuse_unless_ignored(section: str, short: str) -> None:
+    """DeepSpeed would ignore a misspelt key too, and train with a default that nobody meant."""
+    known, name = sorted({*KEYS, *SECTIONS}), f"{section}.{short}".removeprefix(".")
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == section}
     elsewhere = [k for k in known if k.rpartition(".")[2] == short]
-    close = [siblings[k] for k in difflib.get_close_matches(short.lower(), siblings, cutoff=0.7)]
-    if matches := elsewhere + close:
-        return f'did you mean "{matches[0]}"?'
-    return "DeepSpeed 0.20 has no such key, or neither engine takes it, so delete it"
+    close = [siblings[k] for k in difflib.get_close_matches(short.lower(), siblings, cutoff=0.8)]
+    if matches := (elsewhere if len(elsewhere) == 1 else []) + close:
+        raise ConfigError(f'unknown key "{name}": did you mean "{matches[0]}"?')
+    if section not in OPEN_SECTIONS:
+        raise ConfigError(f'unknown key "{name}": neither engine takes it there, so delete it')
 
 
-def _is_off(value: Any) -> bool:
-    return not (value.get("enabled", value) if isinstance(value, Mapping) else value)
+def _asks(name: str, value: Any) -> bool:
+    """Whether a key is switched on, or away from its default."""
+    if (default := KEYS[name].default) is not None:
+        return bool(value != default)
+    return bool(value.get("enabled", value) if isinstance(value, Mapping) else value)
 
 
 def _check_params(values: dict[str, Any], name: str, takes: Mapping[str, tuple[str, ...]]) -> None:

@@ -29,6 +29,8 @@ from .config_keys import KEYS
 from .experts import MixtureOfExperts, common_name, expert_layers
 from .optim import optimizer_class
 
+# In elements. With DeepSpeed's default, ten times this, one bucket of float32 is 2 GB.
+_EXAMPLES_BUCKETS = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
 _known_worlds: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -170,11 +172,16 @@ class DeepSpeedEngine(Engine):
 
     def _seek_schedule(self, updates: int) -> None:
         self.lr_scheduler.step(updates - 1)
+        if updates == 0 and getattr(cycle := self.lr_scheduler, "cycle_momentum", False):
+            for group, betas in zip(cycle.optimizer.param_groups, cycle.min_moms, strict=True):
+                group["betas"] = betas  # as OneCycle sets them when it is made
 
 
 def library_config(config: Config, device: torch.device, own_optimizer: bool) -> dict[str, Any]:
     """The checked config in DeepSpeed's nested form, with an optimizer that needs no compiler."""
     result: dict[str, Any] = {"zero_allow_untested_optimizer": True}
+    if config.stage in (1, 2):
+        result["zero_optimization"] = dict(_EXAMPLES_BUCKETS)
     for name, value in config.values.items():
         if KEYS[name].has_effect("deepspeed") and not name.startswith("optimizer."):
             *sections, short = name.split(".")

@@ -25,7 +25,8 @@ from everyrank._torch.training import (
 from .base import Engine, Moments, Schedule, Weights, make_contiguous, place_state
 from .config import Config, ConfigError
 from .experts import MixtureOfExperts, expert_layers, expert_mesh
-from .optim import LateFlag, LossScale, build_scheduler, optimizer_class
+from .optim import LateFlag, LossScale, optimizer_class
+from .schedules import build_scheduler
 
 
 class TorchEngine(Engine):
@@ -130,7 +131,7 @@ class TorchEngine(Engine):
         overflow = self._prepare_gradients()
         for other in self._optimizers[1:]:
             for theirs, ours in zip(other.param_groups, self.optimizer.param_groups, strict=True):
-                theirs["lr"] = ours["lr"]
+                theirs.update({key: ours[key] for key in ("lr", "betas") if key in ours})
         for optimizer in self._optimizers:
             if overflow is None:
                 optimizer.step()
