@@ -3,12 +3,13 @@
     python -m everyrank.cifar --download --nproc 2
     torchrun --nproc-per-node 2 -m everyrank.cifar --data cifar-10-python.tar.gz
 
-The names below are the parts of that trainer which lessons use. All else in it is private.
+The names below are the parts of that trainer which lessons and programs use. All else is private.
 """
 
 # Asking for this name refuses an old PyTorch, before anything trips on it.
 from everyrank import init_distributed  # noqa: F401
 
+from ._export import load_model
 from .data import lesson_data, load_cifar10
 from .data.dataset import DataError, Dataset, Split, normalize
 from .engine import Engine, initialize
@@ -25,5 +26,6 @@ __all__ = [
     "initialize",
     "lesson_data",
     "load_cifar10",
+    "load_model",
     "normalize",
 ]

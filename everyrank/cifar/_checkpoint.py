@@ -6,9 +6,8 @@ Only the machine of rank 0 reads and writes it, so a cluster needs no shared fil
 import dataclasses
 import hashlib
 import json
-import pickle
+import os
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from everyrank._atomic import remove_partials
 
+from ._archive import DamagedError, load_verified
 from ._flags import UsageError
 from ._job import History, Job
 from ._outputs import all_finite, serialize, write_output
@@ -73,7 +73,7 @@ def claim(folder: Path) -> Iterator[None]:
                 f"another run is using --checkpoint-dir {folder}: stop it, or name another folder"
             ) from None
         except OSError as error:
-            why = "it is a file; name a folder" if folder.is_file() else error.strerror
+            why = "it is a file; name a folder" if os.path.isfile(folder) else error.strerror
             raise UsageError(f"cannot use --checkpoint-dir {folder}: {why}") from None
         yield
 
@@ -111,6 +111,7 @@ def _describe_run(job: Job, data: Dataset) -> dict[str, Any]:
                 run[f"--{name.replace('_', '-')}"] = value
     for name, value in job.config.values.items():
         decides = name.startswith(("train_batch_size", "gradient_clip", "optimizer.", "scheduler."))
+        decides |= (name, value) == ("gradient_allreduce_op", "sum")
         if decides and not name.endswith("torch_adam"):
             run[name] = value
     return json.loads(json.dumps(run))  # a tuple in a recipe equals a list in a file
@@ -146,13 +147,10 @@ def _read(path: Path) -> dict[str, Any]:
         f"{path} is damaged, or is not a checkpoint of this trainer: move it away, or {_ELSEWHERE}"
     )
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums
-                raise damaged
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = load_verified(path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError):
+    except DamagedError:
         raise damaged from None
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > _FORMAT_VERSION:

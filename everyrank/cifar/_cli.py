@@ -24,6 +24,7 @@ from everyrank.accelerator import (
 )
 
 from ._checkpoint import FILE_NAME, Checkpoint, claim, open_checkpoint
+from ._export import as_export
 from ._flags import UsageError, build_parser, idle_flags, plan
 from ._job import Job, Outcome
 from ._outputs import (
@@ -192,10 +193,11 @@ def _deliver(
     if not (math.isfinite(outcome.history.step_losses[-1]) and all_finite(outcome.weights or {})):
         withheld = ", so nothing was exported" if args.export else ""
         problems.append(
-            f"training diverged{withheld}: the loss is not finite. Lower the learning rate"
+            f"training diverged{withheld}: the loss is not finite at step {report['steps']:,}. "
+            "Lower the learning rate"
         )
-    elif args.export:
-        files["--export"] = (args.export, serialize(outcome.weights))
+    elif outcome.weights:
+        files["--export"] = (args.export, serialize(as_export(outcome.weights, job.experts)))
     for flag, (path, content) in files.items():
         try:
             if path:

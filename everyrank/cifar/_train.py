@@ -25,7 +25,8 @@ from .engine.on_torch import Replicated, TorchEngine
 from .engine.shared_memory import average_through_shared_memory
 from .recipes.lenet import MoENet, Recipe
 
-_STEPS_PER_REDUCTION = 100  # averaging the losses takes a collective, and makes the host wait
+# Averaging the losses shows a divergence, but takes a collective and makes the host wait.
+_STEPS_PER_REDUCTION = 20
 _TEST_BATCH = 500
 
 
@@ -77,7 +78,7 @@ class _Run:
             self._resume(checkpoint.found)
 
     def finish(self) -> Outcome:
-        while (done := len(self.history.step_losses)) < self.last_step:
+        while (done := len(self.history.step_losses)) < self.last_step and not self._diverged():
             self._epoch(*divmod(done, self.steps_per_epoch))
         confusion = self._evaluate().tolist()
         weights = None
@@ -85,6 +86,12 @@ class _Run:
             state = self.engine._gather_state()
             weights = state["model"] if self.leads else None
         return Outcome(self.history, confusion, self.device.type, weights)
+
+    def _diverged(self) -> bool:
+        """In float16 a loss may overflow in a healthy run, which skips that step."""
+        count = _STEPS_PER_REDUCTION if self.job.config.precision == "fp16" else 1
+        latest = self.history.step_losses[-count:]
+        return len(latest) == count and not any(map(math.isfinite, latest))
 
     def _resume(self, saved: Saved) -> None:
         # DDP rearranges its buckets after its first step, and from three ranks up a gradient's
@@ -154,6 +161,8 @@ class _Run:
                         self._say(f"step {step:,}: accuracy {accuracy:.2%}")
                     if saves:
                         self._save()
+                if self._diverged():
+                    return
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:

@@ -149,6 +149,11 @@ def test_a_diverged_run_fails_and_its_report_is_still_json(folder, capsys):
     assert "diverged" in capsys.readouterr().err
 
 
+def test_a_diverged_run_stops_within_twenty_steps():
+    report = run("--nproc 2", sgd(1e18, gradient_clipping=0, train_batch_size=2), expected=1)
+    assert report["steps"] == 20 and report["step_losses"][-1] is None
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -41,6 +41,24 @@ def test_copies_that_people_have_saved_again(tmp_path, variant):
     forms.assert_is_the_tiny_set(load_cifar10(VARIANTS[variant](tmp_path)))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_letter_case_does_not_matter(tmp_path, form, packed):
+    folder = FORMS[form](tmp_path)
+    for path in sorted(folder.rglob("*"), reverse=True):
+        path.rename(path.with_name(path.name.upper()))
+    forms.assert_is_the_tiny_set(load_cifar10(forms.pack(folder) if packed else folder))
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [("~nosuchuser/x", "does not exist"), ("x" * 300, "x" * 300), ("/dev/zero", "is a device")],
+)
+def test_a_path_that_can_hold_no_data(path, message):
+    with pytest.raises(DataError, match=message):
+        load_cifar10(path)
+
+
 def test_a_jpeg_copy_is_named_as_one(tmp_path):
     flat = np.broadcast_to(forms.PIXELS[:, :, :1, :1], forms.PIXELS.shape).copy()
     data = load_cifar10(forms.class_folders(tmp_path, suffix="jpg", pixels=flat))

@@ -118,6 +118,8 @@ def test_the_second_source_follows_the_first(serve):
 
 def test_the_real_second_source_is_on_another_host():
     assert len({source[0].url.split("/")[2] for source in SOURCES[:2]}) == 2
+    without_pyarrow = [source[0].url for source in SOURCES if source[0].path.suffix != ".parquet"]
+    assert len({url.split("/")[2] for url in without_pyarrow[:2]}) == 2
     for file in (file for source in SOURCES for file in source):
         assert file.url.startswith("https://")
         assert len(bytes.fromhex(file.checksum)) == hashlib.new(file.algorithm).digest_size

@@ -21,7 +21,7 @@ def load_cifar10(path: str | os.PathLike[str], *, progress: bool = False) -> Dat
     that depends only on their pixels, and so is the same for every form of the data.
     """
     try:
-        source = locate(Path(path).expanduser())
+        source = locate(Path(os.path.expanduser(path)))
         return cached(source, lambda: decode(source, progress))
     except OSError as error:
         raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from None
@@ -30,7 +30,7 @@ def load_cifar10(path: str | os.PathLike[str], *, progress: bool = False) -> Dat
 def named_path() -> Path | None:
     """Where ``EVERYRANK_CIFAR10`` points, if it holds a path."""
     named = os.environ.get(_VARIABLE)
-    return Path(named).expanduser() if named and named != _GENERATED else None
+    return Path(os.path.expanduser(named)) if named and named != _GENERATED else None
 
 
 def find_cifar10(progress: bool = False) -> Dataset | None:

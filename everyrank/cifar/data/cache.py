@@ -20,7 +20,7 @@ _VERSION = 2
 
 def cache_dir() -> Path:
     if chosen := os.environ.get("EVERYRANK_CACHE"):
-        return Path(chosen).expanduser() / "cifar10"
+        return Path(os.path.expanduser(chosen), "cifar10")
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base, "everyrank", "cifar10")
 

@@ -30,13 +30,15 @@ class File(NamedTuple):
 Source = tuple[File, ...]  # one archive, or the tables of both splits
 
 _TORONTO = "https://www.cs.toronto.edu/~kriz/"
+_PADDLE = "https://dataset.bj.bcebos.com/cifar/"  # PaddlePaddle's mirror
+_PYTHON_MD5 = "c58f30108f718f92721af3b95e74349a"
 # A fixed revision, so that the checksums stay true.
 _HUGGING_FACE = (
     "https://huggingface.co/datasets/uoft-cs/cifar10/resolve/"
     "0b2714987fa478483af9968de7c934580d0bb9a2/plain_text/"
 )
 SOURCES: tuple[Source, ...] = (
-    (File(_TORONTO + "cifar-10-python.tar.gz", "md5", "c58f30108f718f92721af3b95e74349a"),),
+    (File(_TORONTO + "cifar-10-python.tar.gz", "md5", _PYTHON_MD5),),
     (
         File(
             _HUGGING_FACE + "train-00000-of-00001.parquet",
@@ -49,6 +51,7 @@ SOURCES: tuple[Source, ...] = (
             "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
         ),
     ),
+    (File(_PADDLE + "cifar-10-python.tar.gz", "md5", _PYTHON_MD5),),
     (File(_TORONTO + "cifar-10-binary.tar.gz", "md5", "c32a1d4ab5d03f1284b67883e8d87530"),),
 )
 _PAUSES = (0.0, 2.0, 6.0)  # seconds before each attempt at one file

@@ -20,7 +20,7 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 MAX_TABLE_BYTES = 512 << 20
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test)(?![a-z])")
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
-BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?")
+BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?", re.IGNORECASE)
 FORMS = (
     "data_batch_1 to 5 with test_batch, train and test Parquet files, "
     "or train/<class>/ and test/<class>/ folders of PNG or JPEG images"
@@ -44,12 +44,14 @@ def locate(path: Path) -> Path:
     """The archive or folder that holds the data: ``path`` itself, or up to three levels below."""
     if not path.exists():
         raise DataError(f"{path} does not exist: name a CIFAR-10 archive or folder")
+    if not (path.is_file() or path.is_dir()):
+        raise DataError(f"{path} is a device or a pipe: name a CIFAR-10 archive or folder")
     if path.name in KAGGLE_FILES:
         raise DataError(f"{path} {KAGGLE}")
     if path.is_file() and (BATCH_NAME.fullmatch(path.name) or table_split(path.absolute())):
         # One file of a set stands for the set.
         folder = path.absolute().parent
-        return folder.parent if path.suffix == ".parquet" and folder.name in SPLITS else folder
+        return folder.parent if table_split(path.absolute()) and split_of(folder) else folder
     if path.suffix.lower() == ".parquet":
         raise DataError(f"cannot tell which split {path} holds: put train or test in its name")
     if not path.is_dir():
@@ -72,7 +74,11 @@ def table_split(path: PurePath) -> str | None:
         return None
     if match := _SPLIT_NAME.search(path.stem.lower()):
         return match[1]
-    return path.parent.name if path.parent.name in SPLITS else None
+    return split_of(path.parent)
+
+
+def split_of(folder: PurePath) -> str | None:
+    return folder.name.lower() if folder.name.lower() in SPLITS else None
 
 
 def table_family(path: PurePosixPath) -> tuple[PurePosixPath, str]:
@@ -85,8 +91,8 @@ def table_family(path: PurePosixPath) -> tuple[PurePosixPath, str]:
 def folder_files(root: Path) -> list[Path]:
     """The files under ``root`` that could be part of the data."""
     paths = [path for path in root.iterdir() if _is_data_file(path)]
-    for split in SPLITS:
-        paths += [*(root / split).glob("*.parquet"), *(root / split).glob("*/*")]
+    for folder in filter(split_of, root.iterdir()):
+        paths += [*filter(table_split, folder.glob("*")), *folder.glob("*/*")]
     return sorted(paths, key=os.fspath)
 
 
@@ -145,7 +151,8 @@ def _holds_data(folder: Path) -> bool:
     children = _children(folder)
     if any(child.name == "trainLabels.csv" for child in children):
         raise DataError(f"{folder} {KAGGLE}")
-    return os.path.isdir(folder / "train") or any(map(_is_data_file, children))
+    has_train = any(split_of(child) == "train" and os.path.isdir(child) for child in children)
+    return has_train or any(map(_is_data_file, children))
 
 
 def _is_data_file(path: Path) -> bool:

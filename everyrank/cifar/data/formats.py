@@ -28,6 +28,7 @@ from .files import (
     SPLITS,
     members,
     read,
+    split_of,
     table_family,
     table_split,
 )
@@ -59,16 +60,16 @@ def decode(source: Path, progress: bool) -> Dataset:
     pictures: dict[PurePosixPath, _Picture] = {}
     copies = set()
     for member in members(source):
-        path, split = member.path, member.path.parent.parent.name
+        path, split = member.path, split_of(member.path.parent.parent)
         if path.name in KAGGLE_FILES:
             raise DataError(f"{source} {KAGGLE}")
         if BATCH_NAME.fullmatch(path.name):
-            copies.add((path.parent, path.suffix))
-            batches[path] = read(source, member, _MAX_BATCH_BYTES)
+            copies.add((path.parent, path.suffix.lower()))
+            batches[path.with_name(path.name.lower())] = read(source, member, _MAX_BATCH_BYTES)
         elif table_split(path):
             copies.add(table_family(path))
             tables[path] = read(source, member, MAX_TABLE_BYTES)
-        elif path.suffix.lower() in (".png", ".jpg", ".jpeg") and split in SPLITS:
+        elif path.suffix.lower() in (".png", ".jpg", ".jpeg") and split:
             copies.add((path.parents[2], "images"))
             label, raw = _label(source, path.parent), read(source, member, _MAX_IMAGE_BYTES)
             pictures[path] = _Picture(split, label, str(path), raw)
