@@ -31,7 +31,7 @@ def test_curves_keep_their_values_and_ranks_their_colours(drawn):
 
 
 def test_a_reference_must_be_one_of_the_curves():
-    with pytest.raises(ValueError, match="No curve is named 'one'. Choose from: two"):
+    with pytest.raises(ValueError, match=r"No curve is named 'one'\. Choose from: two"):
         figures.show_curves({"two": [1]}, reference="one", **WORDS)
 
 
@@ -39,7 +39,12 @@ def test_the_parts_of_a_bar_are_stacked_and_their_total_written(drawn):
     bars = {"DDP": {"weights": 2, "state": 4}, "FSDP": {"state": 1}}
     figures.show_bars(bars, xlabel="GB", label="{:.1f} GB", **WORDS)
     [ax] = drawn[0].axes
-    assert [(bar.get_x(), bar.get_width()) for bar in ax.patches] == [(0, 2), (0, 0), (2, 4), (0, 1)]
+    assert [(bar.get_x(), bar.get_width()) for bar in ax.patches] == [
+        (0, 2),
+        (0, 0),
+        (2, 4),
+        (0, 1),
+    ]
     assert [text.get_text() for text in ax.texts] == ["6.0 GB", "1.0 GB"]
 
 

@@ -7,10 +7,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from everyrank import RankError, figures, launch, record, span
+from everyrank import Event, RankError, Timeline, figures, launch, record, span
 from everyrank._draw.colors import tint
 
 
@@ -103,8 +104,21 @@ def test_the_chrome_trace_has_every_event_and_no_track_overlaps(timeline, tmp_pa
 def test_the_figure_has_a_bar_for_each_event(timeline):
     _, ax = figures.subplots()
     figures.draw_timeline(ax, timeline, during="step")
-    assert len(ax.patches) == len(timeline.collectives(during="step")) + 3
+    bars = sum(len(alike.get_paths()) for alike in ax.collections)
+    assert bars == len(timeline.collectives(during="step")) + 3
     assert [label.get_text() for label in ax.get_yticklabels()] == ["rank 0", "rank 1", "rank 2"]
+
+
+def test_a_name_is_drawn_as_text_where_it_fits_and_bars_cost_no_artist_each():
+    timeline = Timeline()
+    short = [Event(0, f"step {n}", (), 0, 1 + n / 2000, 1 + (n + 1) / 2000) for n in range(2000)]
+    timeline._add([Event(0, "cost $5_$", (), 0, 1e-9, 1), *short])
+    fig, ax = figures.subplots()
+    figures.draw_timeline(ax, timeline)
+    renderer = FigureCanvasAgg(fig).get_renderer()
+    fig.draw(renderer)
+    assert [text.get_text() for text in ax.artists[0].fitting(renderer)] == ["cost $5_$"]
+    assert len(ax.get_children()) < 20
 
 
 def test_a_placement_colours_each_value_by_the_rank_that_held_it():
