@@ -20,6 +20,10 @@ concurrency:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [test, test-sim, test-site, test-cluster test-package]
     runs-on: ubuntu-24.04
     # Debian, as root: the cluster tests use its Slurm, and make network namespaces.
     container:
@@ -29,15 +33,17 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - run: git config --global --add safe.directory "$PWD"
-      - run: bash .ci/run
+      - run: bash .ci/run ${{ matrix.part }}
         env:
           TORCH: cpu
           # For the site's clone line and its Open in Colab buttons.
           SITE_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-pages-artifact@v4
+        if: matrix.part == 'test-site'
         with:
           path: docs/_build/html
       - uses: actions/upload-artifact@v4
+        if: matrix.part == 'test-site'
         with:
           name: notebooks
           path: docs/_build/downloads/notebooks
