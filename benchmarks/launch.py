@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -33,6 +34,11 @@ LAUNCHES_PER_ROUND = 10
 
 def with_launch() -> None:
     launch(_one_step.one_step, device="cpu")
+
+
+def in_a_new_script(module: str) -> None:
+    code = f"from {module} import launch; import _one_step as j; launch(j.one_step, device='cpu')"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
 
 
 def with_torchrun() -> None:
@@ -63,12 +69,17 @@ def seconds(job: Callable[[], None]) -> float:
 def main() -> None:
     if interface := loopback_interface():
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-    times: dict[str, list[float]] = {"launch, first": [seconds(with_launch)]}
+    with_launch()
+    times: dict[str, list[float]] = {}
+    # Only the public name starts the server early.
+    scripts = {"new script": "everyrank", "  not overlapped": "everyrank._launch.api"}
     # The launchers take turns, so that a busy spell on the machine touches them all.
     for _ in range(ROUNDS):
         for _ in range(LAUNCHES_PER_ROUND):
             times.setdefault("launch, warm", []).append(seconds(with_launch))
             times.setdefault("notebook_launcher", []).append(seconds(with_accelerate))
+        for name, module in scripts.items():
+            times.setdefault(name, []).append(seconds(partial(in_a_new_script, module)))
         times.setdefault("mp.spawn", []).append(seconds(with_spawn))
         times.setdefault("torchrun", []).append(seconds(with_torchrun))
 

@@ -59,6 +59,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'everyrank' has no attribute {name!r}")
+        if name in ("launch", "Session"):
+            import_module("everyrank._launch.client").start_early()
         import_module("everyrank._torch.versions").prepare_torch()
         return getattr(import_module(f"everyrank.{_LAZY[name]}"), name)
 

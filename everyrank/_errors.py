@@ -1,5 +1,6 @@
 """The exceptions that ``launch`` raises, and how to know one that only follows from another."""
 
+import os
 import re
 import traceback
 from typing import Any
@@ -62,6 +63,14 @@ class NoRoomError(ValueError):
 
     def __str__(self) -> str:
         return f"world_size={self.world_size} {self.problem}"
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError as error:
+        problem = "The working directory has been deleted. Change to one that exists."
+        raise FileNotFoundError(error.errno, problem) from None
 
 
 def follows_from_a_peer(error: BaseException | None) -> bool:

@@ -9,10 +9,12 @@ three steps: ``find_place`` reads who this process is, ``decide`` gives it a dev
 and ``join_group`` binds the device and connects. Only the names in ``__all__`` are public.
 """
 
+import contextlib
 import functools
 import itertools
 import os
 import re
+import socket
 import sys
 import weakref
 import zlib
@@ -28,6 +30,7 @@ __all__ = ["current_device", "init_distributed"]
 
 # A generous guess at what a rank takes of a shared device before it has a model.
 _BYTES_TO_SHARE = 1 << 30
+_LOOPBACK = ("127.0.0.1", "localhost")
 # Keyed by group, because a program may destroy ours and make another by hand.
 _devices: weakref.WeakKeyDictionary[object, torch.device] = weakref.WeakKeyDictionary()
 # Where this job's groups meet, one after the other.
@@ -398,8 +401,24 @@ def fresh_store(place: Place, timeout: timedelta | None = None) -> "dist.Store":
             )
         os.environ.update(place.variables(), MASTER_ADDR=address, MASTER_PORT=str(port))
         meeting = dist.rendezvous("env://", timeout=timeout or dist.constants.default_pg_timeout)
-        stores = parts_of(next(meeting)[0])
+        with private_server(place, address, int(port)):
+            stores = parts_of(next(meeting)[0])
     return next(stores)
+
+
+@contextlib.contextmanager
+def private_server(place: Place, address: str, port: int) -> Iterator[None]:
+    """On Linux, keep the store that a block makes for one machine's job off the network."""
+    server, here = None, place.local_size == place.world_size and address in _LOOPBACK
+    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if here and place.rank == 0 and not has_agent and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The block shares that port, or reports it as taken.
+            listener = socket.create_server(("127.0.0.1", port), backlog=4096).detach()
+            server = dist.TCPStore(
+                address, port, is_master=True, multi_tenant=True, master_listen_fd=listener
+            )
+    yield
+    del server  # The block's store has taken it over.
 
 
 def parts_of(store: "dist.Store") -> Iterator["dist.Store"]:

@@ -139,9 +139,7 @@ def show_timeline(
     named = timeline if isinstance(timeline, Mapping) else {"": timeline}
     ranks = [len({e.rank for e in (*t.spans(), *t.collectives())}) for t in named.values()]
     heights = [0.65 + 0.45 * count for count in ranks]
-    fig, axes = subplots(
-        len(named), sharex=True, squeeze=False, figsize=(6.4, 0.9 + sum(heights))
-    )
+    fig, axes = subplots(len(named), sharex=True, squeeze=False, figsize=(6.4, 0.9 + sum(heights)))
     for ax, (name, each) in zip(axes[:, 0], named.items(), strict=True):
         draw_timeline(ax, each, during=during)
         ax.set_title(name, loc="left", size=10)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from everyrank._errors import working_folder
 from everyrank._torch.versions import OldTorchError
 
 _COMMANDS = {
@@ -38,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = parser.parse_args(words[:1]).command
     if command is None:
         parser.print_help(sys.stderr)
+        return 2
+    try:
+        working_folder()
+    except FileNotFoundError as error:
+        print(error.strerror, file=sys.stderr)
         return 2
     try:
         return int(import_module(f"{__name__}.{command}").main(words[1:]))

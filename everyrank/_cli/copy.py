@@ -23,7 +23,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("folder", metavar="DIR", help="made if it doesn't exist")
     if not (name := parser.parse_args(argv).folder):
         parser.error("DIR is empty. For the current folder, write a dot.")
-    folder, copied, kept = Path(name).expanduser(), 0, []
+    if str(folder := Path(os.path.expanduser(name))).startswith("~"):
+        parser.error(f"{name} names the home of a user who doesn't exist. Write the path in full.")
+    copied, kept = 0, []
     files = _files()
     for place, content in files.items():
         path = folder / place

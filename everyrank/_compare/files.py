@@ -26,7 +26,7 @@ class Guard:
     def __init__(self, folder: Path, stop: Callable[[str], None]) -> None:
         self.made, self.stand_ins, self.stop = folder / "made", folder / "stand-ins", stop
         caches = filter(None, [*_SPARED, *map(os.environ.get, _CACHES)])
-        spared = [Path(cache).expanduser().resolve() for cache in caches]
+        spared = [Path(os.path.expanduser(cache)).resolve() for cache in caches]
         spared = [path for path in spared if not Path.cwd().is_relative_to(path)]
         self.spared = tuple(f"{path}{os.sep}" for path in [*spared, folder.parent.resolve()])
 

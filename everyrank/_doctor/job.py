@@ -19,7 +19,7 @@ from everyrank._doctor.bounded import within
 from everyrank._doctor.compare import Card, merge
 from everyrank._doctor.report import Report, gist
 from everyrank._watch.channel import StoreChannel, wait_until
-from everyrank.accelerator import Place, Setup, find_place, join_group, parts_of
+from everyrank.accelerator import Place, Setup, find_place, join_group, parts_of, private_server
 
 OF_A_JOB = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _GRACE = 5.0  # Lets a backend's own timeout, which says more, come before ours.
@@ -175,14 +175,16 @@ def _connect(place: Place, host: str, port: int, timeout: float) -> dist.Store:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
-    store = dist.TCPStore(
-        host,
-        port,
-        is_master=serves,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        use_libuv=os.environ.get("USE_LIBUV", "0" if os.name == "nt" else "1") == "1",
-    )
+    with private_server(place, host, port):
+        store = dist.TCPStore(
+            host,
+            port,
+            is_master=serves,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            multi_tenant=True,
+            use_libuv=os.environ.get("USE_LIBUV", "0" if os.name == "nt" else "1") == "1",
+        )
     return dist.PrefixStore("doctor", next(parts_of(store)))
 
 

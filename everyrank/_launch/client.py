@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -13,12 +14,14 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from everyrank._launch.disk import lay_spares
 from everyrank._launch.processes import kill_rank
 from everyrank._launch.server import python_command
 from everyrank._watch.channel import FolderChannel
 
 # Libraries read such variables once, when they load, so a change needs a new server.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "ATEN_", "LD_", "GLOG_", "EVERYRANK_START")
+_OF_A_JOB = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_NUM_TASKS")
 
 
 def uses_fork() -> bool:
@@ -76,6 +79,7 @@ class Client:
 
     @contextlib.contextmanager
     def job_folder(self) -> Iterator[Path]:
+        lay_spares(self.root)
         folder = Path(tempfile.mkdtemp(prefix="job-", dir=self.root))
         try:
             yield folder
@@ -86,6 +90,7 @@ class Client:
     def running(self, folder: Path, world_size: int) -> Iterator[None]:
         """Start a job's ranks, and make sure that none is left afterwards."""
         channel = FolderChannel(folder)
+        channel.post("running")
         channel.post("wanted")
         try:
             self.send(start=str(folder), world_size=world_size)
@@ -94,9 +99,9 @@ class Client:
             self.send(stop=str(folder))
             # Ctrl-C must not wait for a server that is still importing torch.
             if not channel.take("wanted"):
-                while self.is_alive() and not channel.has("stopped"):
+                while self.is_alive() and channel.has("running"):
                     time.sleep(0.001)
-                if not channel.has("stopped"):
+                if channel.has("running"):
                     for rank, pid in channel.gather("pid", range(world_size), int).items():
                         if not channel.has(f"{rank}.exit"):
                             kill_rank(pid)
@@ -119,6 +124,14 @@ def _close(process: subprocess.Popen[bytes], root: Path, owner: int) -> None:
 
 _lock = threading.Lock()
 _client: Client | None = None
+
+
+def start_early() -> None:
+    """Let the server import torch while the caller does, unless that is a rank or a worker."""
+    in_a_job = any(name in os.environ for name in _OF_A_JOB)
+    with contextlib.suppress(OSError, ValueError):  # A launch would report it.
+        if uses_fork() and not (_client or in_a_job or multiprocessing.parent_process()):
+            connect()
 
 
 def connect() -> Client:

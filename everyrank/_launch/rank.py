@@ -26,6 +26,7 @@ from everyrank import accelerator
 from everyrank._imports import after_import
 from everyrank._launch import patches, shipping
 from everyrank._launch.debugger import Debugger
+from everyrank._launch.disk import post_anyway
 from everyrank._launch.failures import Failure, describe_exception, own_frames
 from everyrank._launch.interrupts import Interrupter
 from everyrank._launch.job import Request, Spec
@@ -96,8 +97,9 @@ class _Rank:
         with contextlib.suppress(Exception):  # The traceback is enough if it can't be pickled.
             self._save(error)
         if self.interrupter and self.monitor:  # The caller must learn whether the ranks are level.
-            self.monitor.report_return()
-        self.channel.post(f"{self.rank}.failed", failure)
+            with contextlib.suppress(OSError):
+                self.monitor.report_return()
+        post_anyway(self.folder.parent, self.channel, f"{self.rank}.failed", failure)
 
     def _post_mortem(self, error: BaseException) -> None:
         try:

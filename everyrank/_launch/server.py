@@ -25,6 +25,7 @@ from typing import Any
 
 import psutil
 
+from everyrank._launch.disk import post_anyway
 from everyrank._launch.processes import is_alive, kill_rank
 from everyrank._torch.source import LAZY_IMPORTS
 from everyrank._watch.channel import FolderChannel
@@ -110,7 +111,7 @@ class Server:
         for process in ranks:
             process.wait()
         with contextlib.suppress(OSError):
-            FolderChannel(folder).post("stopped")
+            FolderChannel(folder).take("running")
 
     def report_exits(self) -> None:
         for folder, ranks in self.jobs.items():
@@ -123,7 +124,7 @@ class Server:
 def _tell(folder: Path, key: str, value: int) -> None:
     # A caller that is interrupted twice removes the folder without waiting for the ranks to end.
     with contextlib.suppress(FileNotFoundError):
-        FolderChannel(folder).post(key, value)
+        post_anyway(folder.parent, FolderChannel(folder), key, value)
 
 
 def main(root: str, caller_pid: int, fork: bool) -> None:

@@ -15,7 +15,8 @@ from typing import Any, Self
 
 import torch
 
-from everyrank._launch import shipping, terminal
+from everyrank._errors import working_folder
+from everyrank._launch import disk, shipping, terminal
 from everyrank._launch.cells import in_notebook, name_cells, without_traceback
 from everyrank._launch.client import connect, uses_fork
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exit
@@ -44,6 +45,7 @@ class Supervisor:
     Ranks that ``live`` outlast a failure too, if all of them end the call after the same operation.
     """
 
+    @disk.named_if_full()
     def __init__(
         self,
         world_size: int,
@@ -75,6 +77,7 @@ class Supervisor:
             with self.files:
                 self._end_ranks()
 
+    @disk.named_if_full()
     def call(
         self,
         call: Call,
@@ -121,8 +124,8 @@ class Supervisor:
                 print(said, file=sys.stderr, flush=True)
             raise without_traceback(error)
         if error:
-            if fate:
-                error.args = (f"{error}\n\n{fate}",)
+            for remark in filter(None, [disk.is_full() and disk.advice(), fate]):
+                error.args = (f"{error}\n\n{remark}",)
             raise error
         events = channel.gather("done", self.ranks, list[Event]).values()
         add_events([event for of_rank in events for event in of_rank])
@@ -179,6 +182,8 @@ class Supervisor:
         failures: dict[int, Failure] = {}
         for now in polling():
             self.client.check_alive()
+            if now > CAUSE_SECONDS and disk.is_full():
+                say_once(f"{disk.advice()} Until then, no hang can be explained.")
             referee.began += self._answer_debugger(channel)
             running -= {rank for rank in running if channel.has(f"{rank}.done")}
             failures |= self._failures(channel, running - failures.keys())
@@ -276,5 +281,6 @@ def _spec(world_size: int, device: str | torch.device | None, explain: bool, liv
         threads = max(1, threads // world_size)
     # A filter on another library's class would make every rank import that library.
     filters = [f for f in warnings.filters if f[2].__module__ == "builtins"]
+    caller = working_folder(), sys.path, sys.argv
     reader = lives, in_notebook(), can_redraw(), terminal.is_there()
-    return Spec(ranks, threads, environ, os.getcwd(), sys.path, sys.argv, filters, explain, *reader)
+    return Spec(ranks, threads, environ, *caller, filters, explain, *reader)

@@ -24,7 +24,9 @@ class Board:
         size = _ROWS * world_size * 8
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
         try:
-            if os.fstat(descriptor).st_size < size:
+            if hasattr(os, "posix_fallocate"):  # Or a full disk would be a SIGBUS, later.
+                os.posix_fallocate(descriptor, 0, size)
+            elif os.fstat(descriptor).st_size < size:
                 os.ftruncate(descriptor, size)
             self.words = memoryview(mmap.mmap(descriptor, size)).cast("Q")
         finally:

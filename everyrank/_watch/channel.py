@@ -60,6 +60,14 @@ class FolderChannel(Channel):
         partial.write_text(_encode(record))
         _when_closed(lambda: partial.replace(self.folder / key))
 
+    def post_over(self, spare: Path, key: str, record: object) -> None:
+        """Post in the room that the file ``spare`` takes up, which works on a full disk."""
+        partial = spare.replace(self.folder / f"{key}~")
+        with partial.open("r+") as file:
+            file.write(_encode(record))
+            file.truncate()
+        partial.replace(self.folder / key)
+
     def has(self, *keys: str) -> bool:
         return all((self.folder / key).exists() for key in keys)
 

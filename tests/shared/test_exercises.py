@@ -99,7 +99,9 @@ def test_every_wrong_answer_is_tried_and_then_the_solution(tmp_path):
     others = exercises.wrong_answers(tmp_path / "notebooks/part/01_my_sum.ipynb")
     cell = v4.new_code_cell("check(test)", outputs=[v4.new_output("stream", text=exercises.OPEN)])
     folded = {exercises.SOLUTION: "def f():\n    return 3", exercises.MISTAKE: "f = 0"}
-    text = "".join(f"<summary>{k}</summary>```python\n{v}\n```</details>" for k, v in folded.items())
+    text = "".join(
+        f"<summary>{k}</summary>```python\n{v}\n```</details>" for k, v in folded.items()
+    )
     found = exercises.trials([cell, v4.new_markdown_cell(text)], others)
     assert [(" ".join(trial.code.split()[:-1]), trial.verdict) for trial in found] == [
         *((code, exercises.WRONG) for code in ("f = 0", "f = 1", "f = 9", "def f(): 3")),
