@@ -59,4 +59,5 @@ if __name__ == "__main__":
         Path(folder).mkdir(exist_ok=True)
     dist.init_process_group("gloo")
     train("--roll-call" in sys.argv)
+    dist.barrier()  # A rank that exits straight after an all-reduce can abort on its way out.
     dist.destroy_process_group()

@@ -125,7 +125,6 @@ def most_ranks(source):
     [
         pytest.param(name, marks=[] if name == "ddp_basics" else [pytest.mark.slow])
         for name in all_lessons()
-        if name != "hangs"
     ],
 )
 def test_a_lesson_runs_under_torchrun(name, tmp_path):

@@ -37,7 +37,9 @@ examples.show("where_am_i.py", "train", "main")
 # We run both commands at once, each in a folder that stands for its machine's disk. Before you do,
 # predict: what are the rank and the local rank of machine B's first worker?
 
+import contextlib
 import json
+import random
 import socket
 import tempfile
 from pathlib import Path
@@ -52,8 +54,11 @@ for disk in disks.values():
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Pick below the range that the system hands out, so it stays free while torchrun starts."""
+    for port in random.sample(range(20000, 30000), 20):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("found no free port on 127.0.0.1")
 
 
 def run_agents(**flags: str) -> list[dict]:
