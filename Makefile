@@ -64,6 +64,10 @@ ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \
 .PHONY: needs-for-ci help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks pages docs serve bench
 .NOTPARALLEL:
 
+# Tests have more processes than cores, so a thread that spins only delays another.
+test test-sim test-cluster test-site: export OMP_WAIT_POLICY := PASSIVE
+test test-sim test-cluster test-site: export TESTS_QUICK_START := 1
+
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
 	@echo 'Each installs what it needs into .venv. TORCH=cpu, rocm or xpu picks that build of PyTorch.'
@@ -76,7 +80,7 @@ lab: $(HAVE)/lab ## Open the course in JupyterLab, on its welcome page
 	@# Served from here, because pages link to files outside notebooks/.
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/welcome.ipynb .
 
-test: lint $(HAVE)/test ## Run lint, types, unit tests and all notebooks
+test: lint $(HAVE)/test $(HAVE)/quick-start ## Run lint, types, unit tests and all notebooks
 	$(BIN)/python -m tools.notebooks --check
 	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval tests notebooks
 
@@ -90,20 +94,20 @@ else
 	SIM_DEVICES=2 $(ON_SIM) $(call notebooks_of,$(COUNT_MATTERS))
 	SIM_DEVICES=1 $(ON_SIM) $(call notebooks_of,$(COUNT_MATTERS))
 	SIM_DEVICES=1 EVERYRANK_SHARE_DEVICES=1 $(ON_SIM) $(call notebooks_of,$(CORE))
-test-sim: $(HAVE)/test-sim
+test-sim: $(HAVE)/test-sim $(HAVE)/quick-start
 endif
 
 test-slow: $(HAVE)/test ## Run the full-size and long tests, which `make test` leaves out
 	$(GENERATED) $(BIN)/python -m pytest -q -m slow --ignore $(REAL_DATA) tests
 	$(BIN)/python -m pytest -q -rs -m slow $(REAL_DATA)
 
-test-cluster: $(HAVE)/test-cluster ## Run jobs across network namespaces, Slurm and mpirun (needs root)
+test-cluster: $(HAVE)/test-cluster $(HAVE)/quick-start ## Run jobs across network namespaces, Slurm and mpirun (needs root)
 	$(GENERATED) $(BIN)/python -m pytest -q -rs -m cluster tests/cluster
 
 test-package: $(HAVE)/test-package ## Install from a wheel and from a git URL, and run each command
 	$(BIN)/python -m pytest -q -m package tests/release/test_package.py
 
-test-site: docs $(HAVE)/test-site ## Build the site, and open every page in Chromium
+test-site: $(HAVE)/quick-start docs $(HAVE)/test-site ## Build the site, and open every page in Chromium
 	$(BIN)/python -m pytest -q -rs -m site tests/site
 
 lint: $(HAVE)/lint ## Run ruff, mypy and import-linter only
@@ -155,6 +159,12 @@ from_torch_index = $(if $(INDEX.$(TORCH)),$(PIP) install \
 $(HAVE)/everyrank: | $(HAVE)/pins.txt
 	$(call from_torch_index,torch)
 	$(PIP) install --constraint $(HAVE)/pins.txt --editable .
+	@touch $@
+
+$(HAVE)/quick-start: | $(HAVE)/everyrank
+	cp tools/quick_start.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
+	@# For machines that set PYTHONDONTWRITEBYTECODE.
+	$(BIN)/python -m compileall -q everyrank tools
 	@touch $@
 
 $(HAVE)/%: | $(HAVE)/everyrank

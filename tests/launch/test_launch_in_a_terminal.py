@@ -50,6 +50,7 @@ def terminal(child_environment, tmp_path):
 
     yield start
     for child in children:
+        child.ptyproc.delayafterterminate = 2  # A busy machine takes a while to unload torch.
         child.close(force=True)
 
 

@@ -61,7 +61,12 @@ def batches(size: int, resident: bool) -> Iterable[Any]:
 
 
 def train(
-    resident: bool, fused: bool, channels_last: bool, size: int = 8, mark: Callable[..., Any] = span
+    resident: bool,
+    fused: bool,
+    channels_last: bool,
+    size: int = 8,
+    mark: Callable[..., Any] = span,
+    images: int = len(sample.labels),
 ) -> torch.Tensor:
     torch.backends.cudnn.allow_tf32 = False  # So that we can compare losses: see below.
     torch.manual_seed(0)
@@ -69,7 +74,7 @@ def train(
     ddp = DistributedDataParallel(LeNet().to(current_device(), memory_format=layout))
     optimizer = torch.optim.Adam(ddp.parameters(), 1e-3, fused=fused, foreach=False)
     stream, losses = iter(batches(size, resident)), []
-    for _ in range(len(sample.labels) // (size * dist.get_world_size())):
+    for _ in range(images // (size * dist.get_world_size())):
         with mark("data"):
             x, y = next(stream)
             x, y = x.to(current_device(), memory_format=layout), y.to(current_device())
@@ -160,7 +165,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 def count_calls(name: str) -> dict[str, int]:
     os.environ["KINETO_LOG_LEVEL"] = "6"  # Otherwise the profiler logs to stderr.
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
-        train(*versions[name], mark=record_function)
+        train(*versions[name], mark=record_function, images=256)
     counts, phase = dict.fromkeys(PHASES, 0), None
     for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
         caller = event.cpu_parent.name if event.cpu_parent else ""
@@ -181,7 +186,7 @@ assert sum(large.values()) < sum(lean.values()) / 4
 
 figures.show_bars(
     calls,
-    xlabel=f"calls on one rank, for {len(sample.labels)} images",
+    xlabel="calls on one rank, for 256 images",
     label="{:,.0f}",
     title=f"The same images, in far fewer calls\n{source}",
     alt=f"{source}: calls per phase in five versions of the loop. Resident data shrinks the data's "
