@@ -408,7 +408,7 @@ def replicas_agree(model: nn.Module) -> bool:
 
 # %%
 # ``check`` runs a test on real ranks, and says what is wrong and on which rank. This test tries
-# equal replicas, and then makes small changes on the last of three ranks.
+# equal replicas, and then makes small changes on rank 1.
 
 
 def test_replicas_agree() -> None:
@@ -420,15 +420,15 @@ def test_replicas_agree() -> None:
     }
     for what, (name, change) in changes.items():
         weights = make_model().state_dict()
-        if dist.get_rank() == 2:
+        if dist.get_rank() == 1:
             weights[name] = change(weights[name])
         model = make_model().to(current_device())
         model.load_state_dict(weights)
-        assert not replicas_agree(model), f"rank 2 has {what}, but this rank didn't notice"
+        assert not replicas_agree(model), f"rank 1 has {what}, but this rank didn't notice"
         assert torch.equal(model.get_parameter(name).cpu(), weights[name]), "it changed the model"
 
 
-check(test_replicas_agree, world_size=3)
+check(test_replicas_agree)
 
 # %%
 # .. dropdown:: Solution
