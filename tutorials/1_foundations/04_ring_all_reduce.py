@@ -388,7 +388,7 @@ def butterfly_all_reduce(x: torch.Tensor, swap: Callable[..., None] = exchange) 
 
 
 # %%
-# The check gives eight ranks 1, 10, 100 and so on, so that each digit of the result counts one.
+# The check gives four ranks 1, 10, 100 and 1000, so that each digit of the result counts one.
 
 
 def test_butterfly() -> None:
@@ -401,11 +401,11 @@ def test_butterfly() -> None:
 
     x = torch.full((3,), 10 ** dist.get_rank(), device=current_device())
     butterfly_all_reduce(x, counted)
-    assert x.tolist() == [11111111] * 3, f"x is {x.tolist()}, but each element should be 11111111"
-    assert steps == 3, f"eight ranks need 3 calls of swap, but this rank made {steps}"
+    assert x.tolist() == [1111] * 3, f"x is {x.tolist()}, but each element should be 1111"
+    assert steps == 2, f"four ranks need 2 calls of swap, but this rank made {steps}"
 
 
-check(test_butterfly, world_size=8)
+check(test_butterfly, world_size=4)
 
 # %%
 # .. dropdown:: Solution

@@ -9,11 +9,12 @@ def butterfly_all_reduce(x, swap=exchange):
         x = x + incoming
 
 
-# %% The partners differ by 1, 2, 3 in place of 1, 2, 4, which is right only up to four ranks.
+# %% Each rank sends its own vector every time, in place of its subtotal.
 def butterfly_all_reduce(x, swap=exchange):
-    for step in range(int(math.log2(dist.get_world_size()))):
-        partner, incoming = dist.get_rank() ^ (step + 1), torch.empty_like(x)
-        swap(x, partner, incoming, partner)
+    own, incoming = x.clone(), torch.empty_like(x)
+    for digit in range(int(math.log2(dist.get_world_size()))):
+        partner = dist.get_rank() ^ 2**digit
+        swap(own, partner, incoming, partner)
         x += incoming
 
 
