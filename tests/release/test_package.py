@@ -91,7 +91,7 @@ def test_copy(home):
     everyrank(home, "copy", "course")
     copies = sorted(path.relative_to(home / "course") for path in home.glob("course/*/*.ipynb"))
     assert copies == [x.notebook.relative_to(ROOT / "notebooks") for x in all_lessons().values()]
-    assert (home / "course/docs/troubleshooting.rst").is_file()
+    assert (home / "course/docs/troubleshooting.md").is_file()
     assert (home / "course/examples/finetune.py").is_file()
     # tests/tools/test_links.py follows the links of a copy made from the clone.
     call(sys.executable, "-m", "everyrank", "copy", "cloned", cwd=home, PYTHONPATH=str(ROOT))
