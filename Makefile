@@ -137,7 +137,7 @@ bench: $(HAVE)/bench ## Run the benchmarks (BENCH=name for one)
 	done
 
 # Two pips must not write to .venv at once.
-needs-for-ci: $(addprefix $(HAVE)/,docs test-cluster test-package test-site)
+needs-for-ci: $(addprefix $(HAVE)/,docs quick-start test-cluster test-package test-sim test-site)
 
 $(HAVE)/pins.txt:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || test -x $(BIN)/pip || { \
