@@ -105,3 +105,15 @@ def own_project():
         return "own_project.py"
 
     return make
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the working tree, so that uncommitted changes are tested too."""
+    root = tmp_path_factory.mktemp("repository")
+    unwanted = shutil.ignore_patterns(".git", ".venv", ".*_cache", "_build", "build", "lessons")
+    shutil.copytree(ROOT, root, ignore=unwanted, dirs_exist_ok=True)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        subprocess.run([*git, *words], cwd=root, check=True, timeout=300)
+    return root

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -41,18 +40,6 @@ def link(requirements, folder, extras=("",)):
             if not (folder / name).exists():
                 (folder / name).symlink_to(installed.locate_file(name))
         link(installed.requires, folder, ("", *wanted.extras))
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """A git repository of the working tree, so that uncommitted changes are tested too."""
-    root = tmp_path_factory.mktemp("repository")
-    unwanted = shutil.ignore_patterns(".git", ".venv", ".*_cache", "_build", "build", "lessons")
-    shutil.copytree(ROOT, root, ignore=unwanted, dirs_exist_ok=True)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
-        call(*git, *words, cwd=root)
-    return root
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])

@@ -35,25 +35,13 @@ def call(*command, cwd, **variables):
 
 
 @pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    """The working tree as a repository."""
-    root = tmp_path_factory.mktemp("clone")
-    unwanted = shutil.ignore_patterns(".git", ".venv", ".*_cache", "_build", "build", "lessons")
-    shutil.copytree(ROOT, root, ignore=unwanted, dirs_exist_ok=True)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
-        call(*git, *words, cwd=root)
-    return root
-
-
-@pytest.fixture(scope="module")
-def sites(site, clone):
+def sites(site, repository):
     """The built site, and three pages of the other kind, made without running a lesson."""
     has_address = bool(os.environ.get("SITE_REPOSITORY"))
     options = ["-D", "plot_gallery=0", "-D", f"include_patterns=index.rst,install.rst,{PAGE}.rst"]
     command = [sys.executable, "-m", "sphinx", *options, "docs", "docs/_build/html"]
-    call(*command, cwd=clone, SITE_REPOSITORY="" if has_address else ADDRESS)
-    other = clone / "docs/_build/html"
+    call(*command, cwd=repository, SITE_REPOSITORY="" if has_address else ADDRESS)
+    other = repository / "docs/_build/html"
     return {"git": site, "wheel": other} if has_address else {"git": other, "wheel": site}
 
 
@@ -108,7 +96,7 @@ def test_the_workflow_publishes_the_notebook_where_the_button_points(sites, new_
 
 
 @pytest.mark.parametrize("kind", ["git", "wheel"])
-def test_a_downloaded_notebook_installs_what_it_needs(sites, clone, new_tab, tmp_path, kind):
+def test_a_downloaded_notebook_installs_what_it_needs(sites, repository, new_tab, tmp_path, kind):
     # An environment with all that this one has, but for the course and the lesson's extra.
     venv.create(tmp_path / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "venv"}))
@@ -129,7 +117,7 @@ def test_a_downloaded_notebook_installs_what_it_needs(sites, clone, new_tab, tmp
     (tmp_path / "cell.ipy").write_text(f"{first}\nprint(everyrank.__file__)")
     offline = {
         "GIT_CONFIG_COUNT": "1",
-        "GIT_CONFIG_KEY_0": f"url.{clone.as_uri()}.insteadOf",
+        "GIT_CONFIG_KEY_0": f"url.{repository.as_uri()}.insteadOf",
         "GIT_CONFIG_VALUE_0": ADDRESS,
         "IPYTHONDIR": str(tmp_path / "ipython"),
         "PIP_COMPILE": "0",
