@@ -210,13 +210,9 @@ examples.show("tensor_parallel.py")
 
 # %%
 
-import runpy
-
-FILE = str(examples.path("tensor_parallel.py"))
-
 
 def split_by_hand() -> nn.Module:
-    split_region = runpy.run_path(FILE)["split_region"]  # With your own copy, import it.
+    split_region = examples.load("tensor_parallel.py").split_region  # Or import your own copy.
     model = make_model().to(current_device())
     for block in model.blocks.values():
         split_region(block.attention, columns=["query", "key", "value"], rows=["out"])
@@ -248,9 +244,10 @@ assert run(lambda: step(split_by_plan(tensor_plan))) == (held, {("all_reduce", A
 
 def make_mistake(mistake: str) -> tuple[Tensor, Tensor]:
     if mistake == "no Enter":
-        ours, model, x = runpy.run_path(FILE), make_model().to(current_device()), inputs
+        ours = examples.load("tensor_parallel.py")
+        model, x = make_model().to(current_device()), inputs
         mlp = model.blocks["0"].mlp
-        mlp.up, mlp.down = ours["ColumnLinear"](mlp.up), ours["RowLinear"](mlp.down)
+        mlp.up, mlp.down = ours.ColumnLinear(mlp.up), ours.RowLinear(mlp.down)
     else:
         model, x = split_by_hand(), inputs.roll(dist.get_rank(), dims=0)  # Rank 0's is unchanged.
     loss = tiny.loss(model(x.to(current_device())), targets.to(current_device()))
