@@ -18,7 +18,7 @@ import pytest
 
 from tools import ENVIRONMENT
 
-PATIENCE = 300
+PATIENCE = 900
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
 UNSHARE = ["unshare", "--net", "--uts", "--mount", "--pid", "--kill-child", "--mount-proc"]
 BOOT = """

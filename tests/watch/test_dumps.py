@@ -128,10 +128,23 @@ def test_thousands_of_ranks_fit_on_one_screen(explain):
     assert culprits == [1234] and "ranks 0 to 1233 and 1235 to 2047: for rank 1234" in text
 
 
+@pytest.mark.parametrize(
+    ("retired", "culprits"),
+    [([False, True, True], []), ([False, False, True], []), ([False, True, None], [2])],
+)
+def test_a_gloo_call_that_has_just_returned_is_no_hang(explain, retired, culprits):
+    def calls(last):
+        made = [(1, True), (2, last)][: 1 + (last is not None)]
+        return [entry("0", n) | {"profiling_name": "gloo:barrier", "retired": r} for n, r in made]
+
+    dumps = {rank: dump(*calls(last), groups={}) for rank, last in enumerate(retired)}
+    assert explain(dumps)[0] == culprits
+
+
 @pytest.mark.parametrize("missing", [0, 1], ids=["healthy", "hung"])
 def test_our_own_ranks_dumps_as_pickles_and_as_json(explain, tmp_path, missing):
     def train():
-        group = dist.new_group(timeout=timedelta(seconds=2))
+        group = dist.new_group(timeout=timedelta(seconds=2 if missing else 60))
         with contextlib.suppress(RuntimeError):
             for _ in range(5 - missing * (dist.get_rank() == 1)):
                 dist.all_reduce(torch.ones(3), group=group)

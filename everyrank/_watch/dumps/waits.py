@@ -46,6 +46,12 @@ class _Job:
             self.members[name] = self.members.get(name) or sorted(begun)
         self.members["0"] = self.ranks
         self.least = {name: self._least_begun(name) for name in self.begun}
+        self.retired = {
+            (entry.process_group[0], entry.collective_seq_id)
+            for dump in dumps.values()
+            for entry in dump.entries
+            if entry.retired and not entry.is_p2p
+        }
         self.open = {rank: self._unfinished(rank) for rank in dumps}
 
     def _least_begun(self, group: str) -> int:
@@ -63,7 +69,9 @@ class _Job:
                 # made in its group, and the first that a peer didn't.
                 group, number = entry.process_group[0], entry.collective_seq_id
                 last = self.begun[group].get(rank) == number == self.least.get(group, 0) + 1
-                found += [entry] * (last or not entry.retired)
+                # It retires a call just after that has returned, so a dump may come in between.
+                over = number <= self.least.get(group, 0) and (group, number) in self.retired
+                found += [entry] * (last or not (entry.retired or (over and not entry.is_p2p)))
             elif entry.state != "completed" and not entry.profiling_name.endswith(":coalesced"):
                 found.append(entry)
         return found
