@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from everyrank._launch.disk import lay_spares
@@ -24,17 +24,20 @@ _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "ATEN_", "LD_", "GLOG_", 
 _OF_A_JOB = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_NUM_TASKS")
 
 
-def uses_fork() -> bool:
-    """Whether ranks are forked. Windows has no fork, and macOS's system libraries forbid it."""
-    can_fork = sys.platform == "linux"
-    method = os.environ.get("EVERYRANK_START_METHOD") or ("fork" if can_fork else "spawn")
-    allowed = ["fork", "spawn"] if can_fork else ["spawn"]
+def start_method() -> str:
+    """Windows has no fork, and macOS's system libraries forbid it."""
+    allowed = ["fork"] * (sys.platform == "linux") + ["spawn", "fresh"]
+    method = os.environ.get("EVERYRANK_START_METHOD") or allowed[0]
     if method not in allowed:
         raise ValueError(
             f"EVERYRANK_START_METHOD={method} won't work here. "
             f"Set it to {' or '.join(allowed)}, or unset it."
         )
-    return method == "fork"
+    return method
+
+
+def uses_fork() -> bool:
+    return start_method() == "fork"
 
 
 class Client:
@@ -87,16 +90,19 @@ class Client:
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
-    def running(self, folder: Path, world_size: int) -> Iterator[None]:
-        """Start a job's ranks, and make sure that none is left afterwards."""
+    def running(
+        self, folder: Path, world_size: int, on_cpu: bool, ended_well: Callable[[], bool]
+    ) -> Iterator[None]:
+        """Start a job's ranks, and make sure that none is left in it afterwards."""
+        reuse = on_cpu and start_method() == "spawn"  # An idle rank would hold on to its device.
         channel = FolderChannel(folder)
         channel.post("running")
         channel.post("wanted")
         try:
-            self.send(start=str(folder), world_size=world_size)
+            self.send(start=str(folder), world_size=world_size, reuse=reuse)
             yield
         finally:
-            self.send(stop=str(folder))
+            self.send(stop=str(folder), keep=reuse and ended_well())
             # Ctrl-C must not wait for a server that is still importing torch.
             if not channel.take("wanted"):
                 while self.is_alive() and channel.has("running"):
@@ -124,6 +130,11 @@ def _close(process: subprocess.Popen[bytes], root: Path, owner: int) -> None:
 
 _lock = threading.Lock()
 _client: Client | None = None
+
+
+def idle_ranks() -> int:
+    """Count the interpreters that wait for a launch, whose memory is taken already."""
+    return (_client and FolderChannel(_client.root).read("idle", int)) or 0
 
 
 def start_early() -> None:

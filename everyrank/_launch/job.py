@@ -12,6 +12,7 @@ file                 written by  holds
 ``N.out, N.err``     rank N      what it prints
 ``N.crash``          rank N      its stack, after a fatal signal
 ``N.pid, N.exit`` *  server      the rank's process id, and its exit code
+``N.afterwards`` *   rank N      ``Afterwards``, if it was spawned and may be reused
 ``running`` *        caller      nothing: the server takes it when no rank is left
 ``K/call``           caller      the function and the arguments of call number K
 ``K/request`` *      caller      a ``Request``

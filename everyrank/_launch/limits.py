@@ -23,7 +23,7 @@ def checked_world_size(world_size: int) -> int:
     return operator.index(world_size)
 
 
-def check_room(world_size: int, fork: bool, argument_bytes: int = 0) -> None:
+def check_room(world_size: int, fork: bool, argument_bytes: int = 0, idle: int = 0) -> None:
     if world_size > MAX_WORLD_SIZE:
         raise NoRoomError(
             world_size,
@@ -31,7 +31,7 @@ def check_room(world_size: int, fork: bool, argument_bytes: int = 0) -> None:
             "Use fewer, or start a larger job with torchrun.",
         )
     each = (_FORKED_RANK_BYTES if fork else _FRESH_RANK_BYTES) + argument_bytes
-    available = available_memory()
+    available = available_memory() + idle * _FRESH_RANK_BYTES
     if world_size * each > available:
         raise NoRoomError(
             world_size,

@@ -5,8 +5,17 @@ import functools
 import os
 import signal
 import sys
+from typing import NamedTuple
 
 import psutil
+
+
+class Afterwards(NamedTuple):
+    """A spawned rank's last word on a launch."""
+
+    reusable: bool
+    imported: list[str]
+    """Modules that it can't unload, and that its successors had better start with."""
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -52,16 +52,16 @@ _WHILE_DEBUGGING = timedelta(days=1)
 
 def main(folder_name: str, rank: int, server_pid: int) -> NoReturn:
     folder = Path(folder_name)
-    _redirect_output(folder, rank)
-    threading.Thread(target=_die_with, args=(server_pid,), name=THREAD_NAME, daemon=True).start()
-    _Rank(folder, rank).serve()
+    redirect_output(folder, rank, contextlib.ExitStack())
+    end_with(server_pid)
+    Rank(folder, rank).serve()
     # Leaving now would close this rank's connections, and its peers would fail with "connection
     # closed" in place of the real cause. The server ends all ranks together.
     while True:
         time.sleep(60)
 
 
-class _Rank:
+class Rank:
     def __init__(self, folder: Path, rank: int) -> None:
         self.folder, self.rank, self.size = folder, rank, 0
         self.channel = FolderChannel(folder / "0")
@@ -70,6 +70,7 @@ class _Rank:
         self.interrupter: Interrupter | None = None
         self.monitor: Monitor | None = None
         self.bell: socket.socket | None = None
+        self.reusable = False
 
     def serve(self) -> None:
         for number in itertools.count(1):
@@ -88,7 +89,15 @@ class _Rank:
                 self._doze()
             self.channel = following
             if self.monitor:
-                self.monitor.stopped = True
+                self.monitor.stop()
+
+    def leave(self) -> bool:
+        """Let go of a job that all ranks have finished. Return whether another could follow."""
+        assert self.monitor is not None
+        self.monitor.stop(wait=True)
+        hooks.remove()
+        os.close(self.send.descriptor)
+        return self.reusable and not self.ledger.unfinished()
 
     def _report(self, error: BaseException) -> None:
         earlier = len(self.channel.gather("failed", range(self.size), Failure))
@@ -131,7 +140,7 @@ class _Rank:
             self._live()
 
     def _connect_to_reader(self, spec: Spec, device_type: str) -> None:
-        send = messages.Sender(self.folder, self.rank)
+        send = self.send = messages.Sender(self.folder, self.rank)
         self.loggers = logs.Follower(send)
         self.debugger.install()
         after_import("tqdm.std", lambda std: bars.send_bars(std.tqdm, send, spec.redraws))
@@ -166,7 +175,9 @@ class _Rank:
         else:
             self._run(request)
         if request.last:  # Do what Python does at exit.
-            threading._shutdown()  # type: ignore[attr-defined]
+            self.reusable = not any(map(_is_the_programs, threading.enumerate()))
+            if not self.reusable:
+                threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
         _flush()
         self.monitor.report_return()
@@ -195,7 +206,12 @@ class _Rank:
         save_result(value, self.channel.folder / f"{self.rank}.result", self.definitions)
 
 
-def _redirect_output(folder: Path, rank: int) -> None:
+def _is_the_programs(thread: threading.Thread) -> bool:
+    ours = thread is threading.main_thread() or thread.name == THREAD_NAME
+    return not (ours or isinstance(thread, threading._DummyThread))
+
+
+def redirect_output(folder: Path, rank: int, undo: contextlib.ExitStack) -> None:
     """Redirect the descriptors, not just ``sys.stdout``, to catch C++ and subprocesses too."""
     append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     for descriptor, path, flags in (
@@ -203,6 +219,8 @@ def _redirect_output(folder: Path, rank: int) -> None:
         (1, folder / f"{rank}.out", append),
         (2, folder / f"{rank}.err", append),
     ):
+        undo.callback(os.close, before := os.dup(descriptor))
+        undo.callback(os.dup2, before, descriptor)
         opened = os.open(path, flags)
         os.dup2(opened, descriptor)
         os.close(opened)
@@ -210,7 +228,13 @@ def _redirect_output(folder: Path, rank: int) -> None:
         open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         for fd in (1, 2)
     )
-    faulthandler.enable(os.open(folder / f"{rank}.crash", append), all_threads=False)
+    undo.callback(os.close, crash := os.open(folder / f"{rank}.crash", append))
+    faulthandler.enable(crash, all_threads=False)
+    undo.callback(faulthandler.disable)
+
+
+def end_with(server_pid: int) -> None:
+    threading.Thread(target=_die_with, args=(server_pid,), name=THREAD_NAME, daemon=True).start()
 
 
 def _die_with(server_pid: int) -> None:

@@ -2,12 +2,12 @@
 
 Forking the caller itself breaks once it has used autograd, OpenMP or an accelerator, and a fresh
 interpreter spends seconds importing torch. This process imports torch once, computes nothing and
-touches no device, so that it stays safe to fork. Where fork is not an option, it starts fresh
-interpreters instead. Either way it outlives a killed caller just long enough to clean up.
+touches no device, so that it stays safe to fork. Where fork is not an option, it starts
+interpreters, and keeps them for the next launch. Either way it outlives a killed caller just long
+enough to clean up.
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -20,15 +20,19 @@ import threading
 import time
 import traceback
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from everyrank._launch.disk import post_anyway
-from everyrank._launch.processes import is_alive, kill_rank
-from everyrank._torch.source import LAZY_IMPORTS
-from everyrank._watch.channel import FolderChannel
+from everyrank._launch.preload import preload
+from everyrank._launch.processes import Afterwards, is_alive, kill_rank
+from everyrank._watch.channel import FolderChannel, wait_until
+
+IDLE_SECONDS = 600
+_TIDYING_SECONDS = 10
 
 
 def python_command(module: str, *args: object) -> list[str]:
@@ -38,17 +42,10 @@ def python_command(module: str, *args: object) -> list[str]:
     return [sys.executable, "-c", code]
 
 
-def preload() -> None:
-    """Import what every rank of every launch would otherwise import by itself."""
-    gc.disable()  # Imports make many objects and little garbage.
-    for module in ("everyrank._launch.rank", *LAZY_IMPORTS):
-        with contextlib.suppress(ImportError):  # A rank that needs it will report this itself.
-            importlib.import_module(module)
+def prepare_to_fork() -> None:
+    preload()
     with contextlib.suppress(ImportError):
         importlib.import_module("everyrank._watch.hooks").install()
-    # Keeps the collector from touching, and so copying, the pages that ranks share.
-    gc.freeze()
-    gc.enable()
 
 
 class Forked:
@@ -83,35 +80,83 @@ class Forked:
         os.waitpid(self.pid, 0)
 
 
-class Server:
-    def __init__(self, fork: bool) -> None:
-        self.fork = fork
-        self.jobs: dict[Path, dict[int, Forked | subprocess.Popen[bytes]]] = {}
+class Spawned(subprocess.Popen[bytes]):
+    def __init__(self, module: str, *args: object) -> None:
+        command = python_command(f"everyrank._launch.{module}", *args)
+        super().__init__(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
 
-    def start(self, folder: Path, world_size: int) -> None:
+    def order(self, line: str) -> None:
+        assert self.stdin is not None
+        with contextlib.suppress(OSError):  # Its exit is reported.
+            self.stdin.write(f"{line}\n".encode())
+
+
+class Server:
+    def __init__(self, root: Path, fork: bool) -> None:
+        self.root, self.fork = root, fork
+        self.jobs: dict[Path, dict[int, Forked | Spawned]] = {}
+        self.idle: list[Spawned] = []
+        self.modules: dict[str, None] = {}
+
+    def start(self, folder: Path, world_size: int, reuse: bool) -> None:
         if not FolderChannel(folder).take("wanted"):
             return
+        if not reuse:
+            self.end_idle()
         ranks = self.jobs[folder] = {}
         for rank in range(world_size):
             if self.fork:
                 ranks[rank] = Forked(folder, rank)
+            elif reuse:
+                ranks[rank] = process = self._idle_or_new()
+                process.order(json.dumps([str(folder), rank]))
             else:
-                command = python_command("everyrank._launch.rank", str(folder), rank, os.getpid())
-                ranks[rank] = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, start_new_session=True
-                )
+                ranks[rank] = Spawned("rank", str(folder), rank, os.getpid())
             _tell(folder, f"{rank}.pid", ranks[rank].pid)
+        self._count_idle()
 
-    def stop(self, folder: Path) -> None:
+    def _idle_or_new(self) -> Spawned:
+        while self.idle:
+            if (process := self.idle.pop()).poll() is None:
+                return process
+        return Spawned("reused", os.getpid(), list(self.modules))
+
+    def stop(self, folder: Path, keep: bool = False) -> None:
         if folder not in self.jobs:
             return
-        ranks = self.jobs.pop(folder).values()
-        for process in ranks:
-            kill_rank(process.pid)
-        for process in ranks:
-            process.wait()
+        if keep:
+            self._keep_the_reusable(FolderChannel(folder))
+        _end(self.jobs.pop(folder).values())
         with contextlib.suppress(OSError):
             FolderChannel(folder).take("running")
+
+    def _keep_the_reusable(self, channel: FolderChannel) -> None:
+        job = self.jobs[channel.folder]
+        ranks = {rank: each for rank, each in job.items() if isinstance(each, Spawned)}
+        for process in ranks.values():
+            process.order("")
+
+        def all_answered() -> bool:
+            living = [rank for rank, process in ranks.items() if process.poll() is None]
+            return channel.has_all("afterwards", living) or not channel.has("running")
+
+        wait_until(all_answered, _TIDYING_SECONDS)
+        for rank, answer in channel.gather("afterwards", ranks, Afterwards).items():
+            self.modules |= dict.fromkeys(answer.imported)
+            if answer.reusable:
+                self.idle.append(ranks[rank])
+                del job[rank]
+        self._count_idle()
+
+    def end_idle(self) -> None:
+        _end(self.idle)
+        self.idle = []
+        self._count_idle()
+
+    def _count_idle(self) -> None:
+        if not self.fork:
+            with contextlib.suppress(OSError):  # It only refines an estimate of free memory.
+                FolderChannel(self.root).post("idle", len(self.idle))
 
     def report_exits(self) -> None:
         for folder, ranks in self.jobs.items():
@@ -119,6 +164,13 @@ class Server:
                 if (code := process.poll()) is not None:
                     kill_rank(ranks.pop(rank).pid)
                     _tell(folder, f"{rank}.exit", code)
+
+
+def _end(processes: Collection[Forked | Spawned]) -> None:
+    for process in processes:
+        kill_rank(process.pid)
+    for process in processes:
+        process.wait()
 
 
 def _tell(folder: Path, key: str, value: int) -> None:
@@ -129,7 +181,7 @@ def _tell(folder: Path, key: str, value: int) -> None:
 
 def main(root: str, caller_pid: int, fork: bool) -> None:
     """Serve requests, one JSON line each on standard input, until the caller has gone."""
-    server = Server(fork)
+    server = Server(Path(root), fork)
     requests: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
     ready = threading.Event()
 
@@ -157,23 +209,26 @@ def main(root: str, caller_pid: int, fork: bool) -> None:
     for target in (read_requests, watch_caller):
         threading.Thread(target=target, daemon=True).start()
     if fork:
-        preload()
+        prepare_to_fork()
     ready.set()
     try:
         while True:
             server.report_exits()
             try:
-                request = requests.get(timeout=0.05 if server.jobs else None)
+                request = requests.get(timeout=0.05 if server.jobs else IDLE_SECONDS)
             except queue.Empty:
+                if not server.jobs:
+                    server.end_idle()
                 continue
             if request is None:
                 break
             if "start" in request:
-                server.start(Path(request["start"]), request["world_size"])
+                server.start(Path(request["start"]), request["world_size"], request["reuse"])
             else:
-                server.stop(Path(request["stop"]))
+                server.stop(Path(request["stop"]), request["keep"])
     finally:
         for folder in list(server.jobs):
             server.stop(folder)
+        server.end_idle()
     shutil.rmtree(root, ignore_errors=True)
     os._exit(0)  # Unloading torch takes a second, which the caller would wait for.

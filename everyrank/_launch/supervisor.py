@@ -18,7 +18,7 @@ import torch
 from everyrank._errors import working_folder
 from everyrank._launch import disk, shipping, terminal
 from everyrank._launch.cells import in_notebook, name_cells, without_traceback
-from everyrank._launch.client import connect, uses_fork
+from everyrank._launch.client import connect, idle_ranks, uses_fork
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exit
 from everyrank._launch.interrupts import PATIENCE_SECONDS
 from everyrank._launch.job import Request, Spec
@@ -53,7 +53,7 @@ class Supervisor:
         explain: bool = True,
         lives: bool = False,
     ) -> None:
-        check_room(world_size, uses_fork())
+        check_room(world_size, uses_fork(), idle=idle_ranks())
         self.spec = _spec(world_size, device, explain, lives)
         self.ranks, self.calls, self.ended = range(world_size), 0, False
         self.client, self.owner = connect(), os.getpid()
@@ -62,6 +62,7 @@ class Supervisor:
         self.bars = Bars()
         streams = ("stdout", "stderr")
         self.relays = [Relay(self.folder, world_size, stream, self.bars) for stream in streams]
+        self.last = False
         self.level = False
         """Whether the ranks could take another call."""
         self.raised: tuple[FolderChannel, int] | None = None
@@ -95,11 +96,13 @@ class Supervisor:
         if self.spec.lives:
             shipping.sent.update(shipping.classes_of(call))
         if self.calls == 0:
-            check_room(len(self.ranks), uses_fork(), (channel.folder / "call").stat().st_size)
+            size = (channel.folder / "call").stat().st_size
+            check_room(len(self.ranks), uses_fork(), size, idle_ranks())
             (self.folder / "spec").write_bytes(pickle.dumps(self.spec))
         seconds = timeout.total_seconds() if timeout else None
         referee = Referee(channel, len(self.ranks), self.spec.explain, seconds)
         error: BaseException | None = None
+        self.last = last
         self.level, earlier, self.raised = False, self.raised, None
         try:
             self._request(channel, Request(is_recording(), last, logs.settings(), list(absent)))
@@ -150,7 +153,12 @@ class Supervisor:
     def _request(self, channel: FolderChannel, request: Request) -> None:
         channel.post("request", request)
         if self.calls == 0:
-            self.running.enter_context(self.client.running(self.folder, len(self.ranks)))
+            on_cpu = self.spec.ranks[0][1].device.type == "cpu"
+            self.running.enter_context(
+                self.client.running(
+                    self.folder, len(self.ranks), on_cpu, lambda: self.last and self.level
+                )
+            )
         elif self.spec.lives:
             with socket.socket(type=socket.SOCK_DGRAM) as bell:
                 for port in FolderChannel(self.folder).gather("bell", self.ranks, int).values():

@@ -35,6 +35,7 @@ LAZY_IMPORTS = (
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
     "torch.testing._comparison",
+    "torch.utils.serialization",
 )
 
 

@@ -35,7 +35,7 @@ class Monitor:
         self.ledger, self.channel = ledger, channel
         self.tick = tick or 0.1 * max(1, ledger.world_size / 16)
         self.last_busy: dict[int, tuple[float, float]] = {}
-        self.returned = self.stopped = False
+        self.returned, self.stopped = False, threading.Event()
         self.thorough = True
         """Whether an answer may look into DDP, which a running job should be spared."""
         self.posting = threading.RLock()
@@ -43,7 +43,13 @@ class Monitor:
         self.reported = self.moved_at = self.still_since = time.monotonic()
         self.blocked_since: float | None = None
         if tick is None:  # Otherwise the owner's thread calls `look`.
-            threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
+            self.thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+            self.thread.start()
+
+    def stop(self, wait: bool = False) -> None:
+        self.stopped.set()
+        if wait:
+            self.thread.join()
 
     def report_return(self) -> None:
         """Say that the program has ended. From now on, only questions are answered."""
@@ -72,8 +78,7 @@ class Monitor:
         return state
 
     def _run(self) -> None:
-        while not self.stopped:
-            time.sleep(self.tick)
+        while not self.stopped.wait(self.tick):
             was_blocked, moved = self.blocked_since, self.has_moved()
             question = self.channel.read("question", int)
             due = question or was_blocked or time.monotonic() - self.reported > _REPORT_ANYWAY

@@ -3,6 +3,7 @@
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,16 +17,24 @@ def plain(plain_environment):
     """Every test here starts from it."""
 
 
-_METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
+_METHODS = ["fork"] * (sys.platform == "linux") + ["spawn"]
+_servers = {}
 
 
-@pytest.fixture(params=_METHODS if sys.platform == "linux" else ["spawn"])
+@pytest.fixture(params=[*_METHODS, pytest.param("fresh", marks=pytest.mark.slow)])
 def start_method(request, monkeypatch):
-    """Run a test under each start method. A spawned launch takes seconds, so those are slow."""
-    if request.param != ("fork" if client.uses_fork() else "spawn"):
+    """Run a test under each start method, each with a server that stays warm between tests."""
+    if request.param != client.start_method():
         monkeypatch.setenv("EVERYRANK_START_METHOD", request.param)
-        monkeypatch.setattr(client, "_client", None)  # Puts the warm server aside until afterwards.
-    return request.param
+        monkeypatch.setattr(client, "_client", _servers.get(request.param))
+    yield request.param
+    _servers[request.param] = client._client
+
+
+@pytest.fixture
+def at_work():
+    """Count a server's ranks, less those that wait for the next launch."""
+    return lambda: len(psutil.Process(client.connect().process.pid).children()) - client.idle_ranks()
 
 
 @pytest.fixture

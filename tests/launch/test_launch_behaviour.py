@@ -28,10 +28,6 @@ from everyrank._launch import client
 from everyrank._launch.output import relay
 
 
-# The one spawned launch that is not left to the slow tests.
-@pytest.mark.parametrize(
-    "start_method", ["fork", "spawn"] if sys.platform == "linux" else ["spawn"], indirect=True
-)
 def test_a_whole_job(start_method, tmp_path, monkeypatch, capsys):
     class Point:
         def __init__(self, x):

@@ -101,11 +101,7 @@ def once_stuck(pid, folder):
     return server, job
 
 
-@pytest.fixture(
-    scope="module",
-    params=["", pytest.param("spawn", marks=pytest.mark.slow)],
-    ids=["default", "spawn"],
-)
+@pytest.fixture(scope="module", params=["", "spawn"], ids=["default", "spawn"])
 def outputs(request, child_environment, tmp_path_factory, survivors):
     """One real kernel runs the cells, is interrupted in a launch, and is killed in another."""
     folder = tmp_path_factory.mktemp("notebook")

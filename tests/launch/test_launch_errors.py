@@ -159,10 +159,10 @@ def test_of_two_unrelated_failures_the_earlier_is_blamed(monkeypatch):
 
 
 @pytest.mark.parametrize("timeout", [0.2, timedelta(seconds=0.2)])
-def test_timeout(start_method, timeout):
+def test_timeout(start_method, timeout, at_work):
     with pytest.raises(TimeoutError, match=r"timeout of 0\.2 s"):
         launch(time.sleep, 600, timeout=timeout)
-    assert psutil.Process(client.connect().process.pid).children() == []
+    assert at_work() == 0
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, before)
 
 
-def test_ctrl_c_keeps_the_output_and_the_server(start_method, total, capsys):
+def test_ctrl_c_keeps_the_output_and_the_server(start_method, total, at_work, capsys):
     def train(caller):
         print("so far")
         dist.barrier()
@@ -35,7 +35,7 @@ def test_ctrl_c_keeps_the_output_and_the_server(start_method, total, capsys):
     with pytest.raises(KeyboardInterrupt):
         launch(train, os.getpid(), timeout=120)
     assert capsys.readouterr().out == "so far\n" * 2
-    assert psutil.Process(server.process.pid).children() == []
+    assert at_work() == 0
     assert not list(server.root.glob("job-*"))
     assert launch(total) == [3, 3] and client.connect() is server
 
@@ -66,12 +66,12 @@ def test_the_server_outlives_a_job_that_a_second_ctrl_c_abandoned(total):
     for _ in range(3):
         with server.job_folder() as folder:
             (folder / "wanted").touch()
-            server.send(start=str(folder), world_size=4)
+            server.send(start=str(folder), world_size=4, reuse=False)
             while server.is_alive() and not (folder / "0.pid").exists():
                 time.sleep(0.001)
             folder.rename(moved := server.root / "moved")
         time.sleep(0.1)
-        server.send(stop=str(folder))
+        server.send(stop=str(folder), keep=False)
         assert launch(total) == [3, 3] and client.connect() is server
         moved.rename(folder)
         shutil.rmtree(folder)

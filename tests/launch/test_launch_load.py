@@ -23,7 +23,7 @@ def sizes(name, small, full):
 
 def sizes_by_method(name, small, full, spawned):
     """For tests whose full size would take too long, or too much memory, in new interpreters."""
-    cases = [pytest.param("spawn", spawned, marks=pytest.mark.slow)]
+    cases = [("spawn", spawned), pytest.param("fresh", spawned, marks=pytest.mark.slow)]
     if sys.platform == "linux":
         cases += [("fork", small), pytest.param("fork", full, marks=pytest.mark.slow)]
     return pytest.mark.parametrize(("start_method", name), cases, indirect=["start_method"])

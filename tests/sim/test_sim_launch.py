@@ -7,7 +7,7 @@ import pytest
 SCRIPT = """
 import json, os
 import torch, torch.distributed as dist
-from everyrank._launch.server import preload
+from everyrank._launch.server import prepare_to_fork
 
 # What the server does before it forks must start no runtime, the simulator's or a vendor's.
 calls = []
@@ -15,7 +15,7 @@ for name in ("_cuda_init", "_cuda_getDeviceCount", "_xpu_init", "_accelerator_ge
     if real := getattr(torch._C, name, None):
         setattr(torch._C, name, lambda real=real, name=name: calls.append(name) or real())
 if os.fork() == 0:
-    preload()
+    prepare_to_fork()
     os.environ["SIM_VISIBLE_DEVICES"] = ""
     print(json.dumps([calls, torch.sim.is_available()]), flush=True)
     os._exit(0)
