@@ -58,7 +58,12 @@ def test_batch_sizes_are_derived(given, expected):
         ({"fp16.enabled": True}, "nested objects"),
         ({"fp16": True}, '"fp16" must be an object'),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "choose one"),
-        ({"optimizer": {"type": "Lamb"}}, 'one of "Adam", "AdamW", "SGD" (checkpoints move'),
+        ({"optimizer": {"type": "Lamb"}}, '"RMSprop" (DeepSpeed would compile Lamb'),
+        ({"scheduler": {"type": "StepLR"}}, 'needs a number in "scheduler.params.step_size"'),
+        (
+            {"optimizer": {"type": "Adagrad"}, "zero_optimization": {"cpu_offload": True}},
+            "would compile an offloaded Adagrad",
+        ),
         ({"scheduler": {"type": "OneCycle"}}, 'needs a number in "scheduler.params.cycle_min_lr'),
         ({"zero_optimization": {"colour": 1}}, "neither engine takes it there"),
         ({"zero_optimisation": {}}, 'did you mean "zero_optimization"'),

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from everyrank import launch
-from everyrank.cifar.engine.config import resolve_config
-from everyrank.cifar.engine.config_keys import KEYS, SCHEDULER_PARAMS
+from everyrank.cifar.engine.config import ConfigError, resolve_config
+from everyrank.cifar.engine.config_keys import KEYS, PASSED_ON, SCHEDULER_PARAMS
 from everyrank.cifar.engine.on_deepspeed import load_deepspeed
 from everyrank.cifar.engine.schedules import build_scheduler
 
@@ -41,6 +41,38 @@ CHOICES = {
     },
 }
 CYCLE = {"cycle_min_lr": 1e-3, "cycle_max_lr": 2e-2, "cycle_first_step_size": 3}
+
+OF_PYTORCH = {
+    "Adadelta": {"lr": 1.0, "rho": 0.8},
+    "Adagrad": {"lr": 0.01, "lr_decay": 0.1, "eps": 1e-4},
+    "Adamax": {"lr": 0.01, "eps": 1e-4},
+    "RAdam": {"lr": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True},
+    "RMSprop": {"lr": 0.001, "eps": 1e-3, "alpha": 0.9, "momentum": 0.5, "centered": True},
+    "ConstantLR": {"factor": 0.5, "total_iters": 4},
+    "CosineAnnealingLR": {"T_max": 5, "eta_min": 1e-4},
+    "CosineAnnealingWarmRestarts": {"T_0": 2, "T_mult": 2},
+    "ExponentialLR": {"gamma": 0.7},
+    "LinearLR": {"start_factor": 0.1, "end_factor": 0.9, "total_iters": 4},
+    "MultiStepLR": {"milestones": [1, 4], "gamma": 0.5},
+    "PolynomialLR": {"total_iters": 7, "power": 2},
+    "StepLR": {"step_size": 2, "gamma": 0.5},
+}
+
+
+def passed_on(stage, *kinds):
+    """Losses in one process, and on DeepSpeed with a move to the next stage halfway."""
+    model, plain = runs.network(), []
+    optimizer = getattr(torch.optim, kinds[0])(model.parameters(), **OF_PYTORCH[kinds[0]])
+    scheduler = getattr(torch.optim.lr_scheduler, kinds[1])(optimizer, **OF_PYTORCH[kinds[1]])
+    for images, labels in map(runs.batch, range(7)):
+        (loss := torch.nn.functional.cross_entropy(model(images), labels)).backward()
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        plain.append(loss.item())
+    named = zip(PASSED_ON, kinds, strict=True)
+    config = runs.SGD | {part: {"type": kind, "params": OF_PYTORCH[kind]} for part, kind in named}
+    early, state = runs.run("deepspeed", runs.at(stage % 4, config), 3)
+    late, _ = runs.run("deepspeed", runs.at((stage + 1) % 4, config), 7, state=state)
+    return torch.cat([early, late]), torch.tensor(plain)
 
 
 def settings(make):
@@ -96,7 +128,10 @@ def with_the_library():
     sums = [
         runs.advance(runs.start(*run), 4) for run in (("deepspeed", summed), ("torch", doubled))
     ]
-    return {"curves": curves, "keys": keys, "schedulers": schedulers, "losses": losses, "sum": sums}
+    pairs = zip(itertools.cycle(PASSED_ON["optimizer"]), PASSED_ON["scheduler"])
+    passed = {kinds: passed_on(stage, *kinds) for stage, kinds in enumerate(pairs)}
+    found = {"curves": curves, "keys": keys, "schedulers": schedulers, "losses": losses}
+    return found | {"sum": sums, "passed on": passed}
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +154,18 @@ def test_every_key_that_deepspeed_defines_has_a_fate(library):
 def test_one_cycle_trains_and_resumes_alike_on_both_engines(library):
     for losses in library["losses"].values():
         torch.testing.assert_close(losses, library["losses"]["unbroken"])
+
+
+def test_pytorchs_optimizers_and_schedulers_train_and_resume_on_the_library(library):
+    assert {kind for kinds in library["passed on"] for kind in kinds} == OF_PYTORCH.keys()
+    for kinds, (ours, plain) in library["passed on"].items():
+        torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-5, msg=f"{kinds} {ours - plain}")
+
+
+def test_the_torch_engine_names_the_engine_that_has_them():
+    config = resolve_config({"train_batch_size": 1, "optimizer": {"type": "rmsprop"}}, 1)
+    with pytest.raises(ConfigError, match="lacks RMSprop: use --engine deepspeed"):
+        config.check_engine("torch")
 
 
 def test_summed_gradients_reach_the_library(library):

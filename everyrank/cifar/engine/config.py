@@ -13,10 +13,11 @@ import hjson
 from .config_keys import (
     KEYS,
     OPEN_SECTIONS,
-    OPTIMIZER_PARAMS,
+    OPTIMIZERS,
+    PASSED_ON,
     RENAMED,
     REQUIRED,
-    SCHEDULER_PARAMS,
+    SCHEDULERS,
     SECTIONS,
 )
 
@@ -28,6 +29,7 @@ _MICRO = "train_micro_batch_size_per_gpu"
 _ACCUMULATION = "gradient_accumulation_steps"
 _MAX_LR = "scheduler.params.warmup_max_lr"
 _TOTAL_STEPS = "scheduler.params.total_num_steps"
+_OFFLOAD, _OLD_OFFLOAD = "zero_optimization.offload_optimizer", "zero_optimization.cpu_offload"
 _MAX_BYTES = 1 << 20
 
 
@@ -75,7 +77,16 @@ class Config:
                 idle[key.no_effect or "switched off, or at its default"].append(name)
         return [f"without effect ({why}): {', '.join(names)}" for why, names in idle.items()]
 
+    def passes_on(self, section: str) -> bool:
+        return self.values.get(f"{section}.type") in PASSED_ON[section]
+
     def check_engine(self, engine: str) -> None:
+        for section in PASSED_ON:
+            if engine != "deepspeed" and self.passes_on(section):
+                raise ConfigError(
+                    f"the torch engine lacks {self.values[f'{section}.type']}: use --engine "
+                    f'deepspeed (engine="deepspeed"), or another "{section}.type"'
+                )
         for name, value in self.values.items():
             if engine != "deepspeed" and KEYS[name].needs_deepspeed and _asks(name, value):
                 raise ConfigError(
@@ -149,13 +160,16 @@ def resolve_config(source: ConfigSource, world_size: int, samples: int | None = 
         values[_MAX_LR] = values.get("optimizer.params.lr", 1e-3)
     if _TOTAL_STEPS in automatic and samples is not None:
         values[_TOTAL_STEPS] = max(1, samples // values[_TOTAL])
-    _check_params(values, "optimizer", OPTIMIZER_PARAMS)
-    _check_params(values, "scheduler", SCHEDULER_PARAMS)
+    _check_params(values, "optimizer", OPTIMIZERS)
+    _check_params(values, "scheduler", SCHEDULERS)
     for param in REQUIRED.get(kind := values.get("scheduler.type", ""), ()):
         if f"scheduler.params.{param}" not in values:
             raise ConfigError(f'{kind} needs a number in "scheduler.params.{param}"')
     if values.get("optimizer.params.nesterov") and not values.get("optimizer.params.momentum"):
         raise ConfigError('"optimizer.params.nesterov" needs a "momentum" above 0')
+    offloads = values.get(_OFFLOAD, {}).get("device") == "cpu" or values.get(_OLD_OFFLOAD)
+    if offloads and values.get("optimizer.type") == "Adagrad":
+        raise ConfigError(f'DeepSpeed would compile an offloaded Adagrad: delete "{_OFFLOAD}"')
     values.setdefault("gradient_clipping", 1.0)  # DeepSpeed clips unless told not to
 
     if automatic:

@@ -75,6 +75,7 @@ OFFLOAD = Kind(
     'an object whose "device" is "cpu" or "none" ("nvme" needs a compiler)',
     lambda v: isinstance(v, dict) and v.get("device", "none") in ("cpu", "none"),
 )
+STEPS = Kind("a list of steps", lambda v: isinstance(v, list) and all(map(_is_whole, v)))
 ANY = Kind("anything", lambda value: True)
 
 _ADAM = ("lr", "betas", "eps", "weight_decay", "adam_w_mode", "torch_adam")
@@ -106,7 +107,34 @@ SCHEDULER_PARAMS = {
     "OneCycle": tuple(_CYCLE),
     "LRRangeTest": tuple(_RANGE_TEST),
 }
+# DeepSpeed takes these from PyTorch by name. Only its engine has them.
+PASSED_ON = {
+    "optimizer": {
+        "Adadelta": ("lr", "eps", "weight_decay", "rho"),
+        "Adagrad": ("lr", "eps", "weight_decay", "lr_decay"),
+        "Adamax": ("lr", "eps", "weight_decay", "betas"),
+        "RAdam": ("lr", "eps", "weight_decay", "betas", "decoupled_weight_decay"),
+        "RMSprop": ("lr", "eps", "weight_decay", "alpha", "momentum", "centered"),
+    },
+    "scheduler": {
+        "ConstantLR": ("factor", "total_iters"),
+        "CosineAnnealingLR": ("T_max", "eta_min"),
+        "CosineAnnealingWarmRestarts": ("T_0", "T_mult", "eta_min"),
+        "ExponentialLR": ("gamma",),
+        "LinearLR": ("start_factor", "end_factor", "total_iters"),
+        "MultiStepLR": ("milestones", "gamma"),
+        "PolynomialLR": ("total_iters", "power"),
+        "StepLR": ("step_size", "gamma"),
+    },
+}
+OPTIMIZERS = OPTIMIZER_PARAMS | PASSED_ON["optimizer"]
+SCHEDULERS = SCHEDULER_PARAMS | PASSED_ON["scheduler"]
 REQUIRED = {
+    "CosineAnnealingLR": ("T_max",),
+    "CosineAnnealingWarmRestarts": ("T_0",),
+    "ExponentialLR": ("gamma",),
+    "MultiStepLR": ("milestones",),
+    "StepLR": ("step_size",),
     "WarmupDecayLR": ("total_num_steps",),
     "WarmupCosineLR": ("total_num_steps",),
     "OneCycle": ("cycle_min_lr", "cycle_max_lr"),
@@ -121,7 +149,7 @@ _ONE_OPTIMIZER = "both engines use PyTorch's optimizers"
 _EXPORT = "checkpoints always hold whole float32 weights"
 _OWN_FILES = "the trainer writes and reads its own checkpoints"
 _UNUSED = "it sets up a part of DeepSpeed that neither engine calls"
-_RESUMES = "checkpoints move between stages and engines with these alone"
+_RESUMES = "DeepSpeed would compile Lamb and Lion, and the trainer can't checkpoint others"
 
 
 def _tuning(kind: Kind, why: str = _BUFFERS) -> Key:
@@ -130,6 +158,10 @@ def _tuning(kind: Kind, why: str = _BUFFERS) -> Key:
 
 def _each(names: str, key: Key, prefix: str = "") -> dict[str, Key]:
     return {prefix + name: key for name in names.split()}
+
+
+def _passed_on(section: str, **kinds: Kind) -> dict[str, Key]:
+    return {f"{section}.params.{n}": Key(kind, needs_deepspeed=True) for n, kind in kinds.items()}
 
 
 def _refused(names: str, why: str, default: Any = None) -> dict[str, Key]:
@@ -148,7 +180,7 @@ KEYS: dict[str, Key] = {
     "gradient_clipping": Key(NUMBER, auto=1.0),
     "steps_per_print": Key(PERIOD),
     "dataloader_drop_last": Key(FLAG),
-    "optimizer.type": Key(_one_of(*OPTIMIZER_PARAMS, why=_RESUMES)),
+    "optimizer.type": Key(_one_of(*OPTIMIZERS, why=_RESUMES)),
     "optimizer.params.lr": Key(NUMBER, auto=1e-3),
     "optimizer.params.betas": Key(BETAS, auto=(0.8, 0.999)),
     "optimizer.params.eps": Key(NUMBER, auto=1e-8),
@@ -158,7 +190,7 @@ KEYS: dict[str, Key] = {
     "optimizer.params.momentum": Key(NUMBER, auto=0.0),
     "optimizer.params.nesterov": Key(FLAG, auto=False),
     "optimizer.params.max_grad_norm": Key(ANY, refused='use "gradient_clipping" at the top level'),
-    "scheduler.type": Key(_one_of(*SCHEDULER_PARAMS, why=_RESUMES)),
+    "scheduler.type": Key(_one_of(*SCHEDULERS, why="the trainer can't resume others")),
     "scheduler.params.warmup_min_lr": Key(NUMBER, auto=0.0),
     "scheduler.params.warmup_max_lr": Key(NUMBER),
     "scheduler.params.warmup_num_steps": Key(COUNT, auto=1000),
@@ -166,6 +198,11 @@ KEYS: dict[str, Key] = {
     "scheduler.params.total_num_steps": Key(COUNT),
     **_each("warmup_min_ratio cos_min_ratio", Key(NUMBER), "scheduler.params."),
     **{f"scheduler.params.{name}": Key(kind) for name, kind in (_CYCLE | _RANGE_TEST).items()},
+    **_passed_on("optimizer", alpha=NUMBER, lr_decay=NUMBER, rho=NUMBER),
+    **_passed_on("optimizer", centered=FLAG, decoupled_weight_decay=FLAG),
+    **_passed_on("scheduler", T_0=COUNT, T_max=COUNT, T_mult=COUNT, milestones=STEPS),
+    **_passed_on("scheduler", step_size=COUNT, total_iters=COUNT, eta_min=NUMBER, gamma=NUMBER),
+    **_passed_on("scheduler", factor=NUMBER, start_factor=NUMBER, end_factor=NUMBER, power=NUMBER),
     "bf16.enabled": Key(FLAG, auto=False),
     "fp16.enabled": Key(FLAG, auto=False),
     "fp16.loss_scale": Key(NUMBER, auto=0.0),

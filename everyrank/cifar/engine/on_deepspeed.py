@@ -5,6 +5,7 @@ tensor by tensor. Its ``safe_get_*`` and ``safe_set_*`` functions leave out stag
 optimizer and sizes that the ranks don't divide, so this file also uses internals of DeepSpeed 0.20.
 """
 
+import functools
 import importlib
 import importlib.util
 import io
@@ -49,6 +50,10 @@ class DeepSpeedEngine(Engine):
             raise ConfigError('these experts were built for the torch engine: pass engine="torch"')
         deepspeed = load_deepspeed(device)
         make_contiguous(module)
+        if lr_scheduler is None and config.passes_on("scheduler"):
+            # From the config, DeepSpeed would hand it ZeRO's wrapper, which PyTorch refuses.
+            kind = getattr(torch.optim.lr_scheduler, config.values["scheduler.type"])
+            lr_scheduler = functools.partial(kind, **config.section("scheduler.params"))
         try:
             with _quietly():
                 real, self.optimizer, _, self.lr_scheduler = deepspeed.initialize(
@@ -91,7 +96,7 @@ class DeepSpeedEngine(Engine):
     def _read(self) -> tuple[Weights, Moments]:
         real = self._real
         utils = importlib.import_module("deepspeed.utils")
-        state, stage = real.basic_optimizer.state, real.zero_optimization_stage()
+        state, stage = _stepping(real).state, real.zero_optimization_stage()
         masters, entries = {}, {}
         if stage == 0:
             masters = _masters(real)
@@ -122,7 +127,7 @@ class DeepSpeedEngine(Engine):
         real.global_steps, real.micro_steps = self.global_steps, self.micro_steps
         real.skipped_steps = self._skipped
         real.global_samples = self.global_steps * self.train_batch_size()
-        optimizer, stage = real.basic_optimizer, real.zero_optimization_stage()
+        optimizer, stage = _stepping(real), real.zero_optimization_stage()
         with _gathered(real, list(real.module.parameters())):
             for name, tensor in real.module.state_dict(keep_vars=True).items():
                 tensor.data.copy_(weights[common_name(real.module, name)])
@@ -171,6 +176,16 @@ class DeepSpeedEngine(Engine):
         scaler.cur_iter, scaler.last_overflow_iter = state["clean_steps"], -1
 
     def _seek_schedule(self, updates: int) -> None:
+        if self._config.passes_on("scheduler"):  # PyTorch's find each rate from the one before.
+            optimizer = self.lr_scheduler.optimizer
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"]
+            params = self._config.section("scheduler.params")
+            vars(self.lr_scheduler).update(vars(type(self.lr_scheduler)(optimizer, **params)))
+            with warnings.catch_warnings(action="ignore"):  # of steps without the optimizer's
+                for _ in range(updates):
+                    self.lr_scheduler.step()
+            return
         self.lr_scheduler.step(updates - 1)
         if updates == 0 and getattr(cycle := self.lr_scheduler, "cycle_momentum", False):
             for group, betas in zip(cycle.optimizer.param_groups, cycle.min_moms, strict=True):
@@ -193,12 +208,21 @@ def library_config(config: Config, device: torch.device, own_optimizer: bool) ->
         result["scheduler"].setdefault("params", {})
     if own_optimizer:
         result["zero_force_ds_cpu_optimizer"] = False
+    elif config.passes_on("optimizer"):
+        options = config.section("optimizer.params")
+        result["optimizer"] = {"type": config.values["optimizer.type"], "params": options}
+        result["zero_force_ds_cpu_optimizer"] = False
     else:
         kind, options = optimizer_class(config, device)
         if kind is not torch.optim.SGD:
             options |= {"torch_adam": True, "adam_w_mode": kind is torch.optim.AdamW}
         result["optimizer"] = {"type": config.values["optimizer.type"], "params": options}
     return result
+
+
+def _stepping(real: Any) -> Any:
+    """PyTorch's optimizer. ZeRO replaces an Adagrad, and leaves ``basic_optimizer`` behind."""
+    return real.optimizer.optimizer if real.zero_optimization_stage() else real.basic_optimizer
 
 
 def _scaler(real: Any) -> Any:
