@@ -68,11 +68,24 @@ def overhead(name: str) -> None:
     )
 
 
-def us_per_call(calls: int = 2000) -> float:
-    x, began = torch.ones(4), time.process_time()
-    for _ in range(calls):
-        dist.all_reduce(x)
-    return 1e6 * (time.process_time() - began) / calls
+def us_per_call(calls: int = 500) -> dict[str, list[float]]:
+    """Take turns at a bare all-reduce's processor time, on all of the process's threads."""
+    x, ledger = torch.ones(4), hooks.ledger
+    times: dict[str, list[float]] = {}
+    for _ in range(40):
+        for name, book in {
+            "bare": None,
+            "hooks that do nothing": None,
+            "explained": ledger,
+        }.items():
+            hooks.remove()
+            if name != "bare":
+                hooks.install(book)
+            began = time.process_time()
+            for _ in range(calls):
+                dist.all_reduce(x)
+            times.setdefault(name, []).append(1e6 * (time.process_time() - began) / calls)
+    return times
 
 
 def mismatch() -> None:
@@ -93,11 +106,11 @@ def main() -> None:
     print(f"The explainer's cost per DDP step. {machine()}")
     for name in MODELS:
         overhead(name)
-    on, off = (
-        min(launch(us_per_call, world_size=1, device="cpu", explain=explain)[0] for _ in range(3))
-        for explain in (True, False)
-    )
-    print(f"Processor time added to each collective: {on - off:.0f} microseconds")
+    print("Microseconds of processor time for an all-reduce on one rank")
+    [times] = launch(us_per_call, world_size=1, device="cpu")
+    for name, samples in times.items():
+        factor = statistics.median(samples) / statistics.median(times["bare"])
+        print(f"{name:33} {spread(samples, 0)}, {factor:.1f} times the bare call's")
     print("Seconds from launch to DeadlockError")
     for program in (mismatch, both_receive, uneven_batches):
         seconds = []

@@ -160,31 +160,37 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
     operator, form = getattr(torch.ops.c10d, name).default, OPERATORS[name]
-    names = [argument.name for argument in operator._schema.arguments]
+    redispatch, unbox = operator._handle.redispatch_boxed, dist.ProcessGroup.unbox
+    at = {argument.name: place for place, argument in enumerate(operator._schema.arguments)}
+    # Trailing arguments that have their defaults are left out. None of these has a default.
+    group_at, reduction_at, root_at = at["process_group"], at.get("reduce_op"), at.get("root_rank")
+    peer_at, tag_at = at.get("dst", at.get("src")), at.get("tag")
+    timeout_at = at["timeout"] if "wait_all_ranks" in at else None
+    splits_at = at.get("input_split_sizes"), at.get("output_split_sizes")
+    in_memory_order = name in ("allreduce_", "broadcast_", "reduce_")
 
     def kernel(keys: Any, *args: Any) -> Any:
-        proceed = functools.partial(operator.redispatch, keys & _BELOW, *args)
+        proceed = functools.partial(redispatch, keys & _BELOW, *args)
         if keys.has(_META):
             return proceed()
-        named = dict(zip(names, args, strict=False))
-        group, shares = dist.ProcessGroup.unbox(named["process_group"]), []
+        group, outputs, shares = unbox(args[group_at]), _tensors_in(args[0]), []
         if form.name == "all_to_all":
-            sent = _shares(args[1], named.get("input_split_sizes"), group.size())
-            received = _shares(args[0], named.get("output_split_sizes"), group.size())
-            shares = list(zip(sent, received, strict=False))
+            sent, received = (args[place] if place else None for place in splits_at)
+            sent = _shares(args[1], sent, group.size())
+            shares = list(zip(sent, _shares(args[0], received, group.size()), strict=False))
         call = Call(
             form.name,
             group,
-            _tensors_in(args[0]),
-            [] if form.alike is None else _tensors_in(args[form.alike]),
+            outputs,
+            outputs if form.alike == 0 else _tensors_in(args[1]) if form.alike else [],
             form.one_share,
-            _REDUCTIONS[named["reduce_op"].op()] if "reduce_op" in named else None,
-            named.get("root_rank"),
-            named.get("dst", named.get("src")),
-            named.get("tag"),
+            _REDUCTIONS[args[reduction_at].op()] if reduction_at else None,
+            root_at and args[root_at],
+            peer_at and args[peer_at],
+            tag_at and args[tag_at],
             shares,
-            timedelta(milliseconds=named["timeout"]) if "wait_all_ranks" in named else None,
-            name in ("allreduce_", "broadcast_", "reduce_"),
+            timedelta(milliseconds=args[timeout_at]) if timeout_at else None,
+            in_memory_order,
         )
         return on_call(call, sys._getframe().f_back, proceed)
 
@@ -192,9 +198,12 @@ def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+    """An argument is a tensor, a list of them, or a list of such lists."""
+    if not isinstance(value, list):
         return [value]
-    return [tensor for item in value for tensor in _tensors_in(item)]
+    if value and isinstance(value[0], list):
+        return [tensor for inner in value for tensor in inner]
+    return value
 
 
 def _shares(value: Any, splits: list[int] | None, count: int) -> list[int]:

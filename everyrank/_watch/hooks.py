@@ -22,6 +22,7 @@ from everyrank._watch.sites import find_site, stack_of
 
 # A wait with a shorter timeout than this is the reader polling, not hanging.
 _POLLING = timedelta(minutes=1)
+_FOR_EVER = timedelta(0)
 
 ledger: Ledger | None = None
 _undo: contextlib.ExitStack | None = None
@@ -112,9 +113,10 @@ def _call(book: Ledger, call: Call, caller: FrameType | None, proceed: Proceed) 
         return proceed()
     if call.in_memory_order and book.board and len(op.group_ranks) > 1:
         _check_layout(call, book.strict)
-    thread = threading.current_thread()
-    foreign = isinstance(thread, threading._DummyThread)
-    op.in_thread = thread is not threading.main_thread() and not foreign
+    foreign = False
+    if threading.get_ident() != threading.main_thread().ident:
+        foreign = isinstance(threading.current_thread(), threading._DummyThread)
+        op.in_thread = not foreign
     site = op.site = find_site(caller, foreign)
     if site and site.through == source.FSDP and op.name == "all_gather":
         op.terms = op.terms._replace(subject=source.fsdp_unit(stack_of(caller)))
@@ -172,9 +174,11 @@ def _new_world(group: dist.ProcessGroup | None) -> None:
 
 def _describe(call: Call, book: Ledger) -> Op | None:
     """Return None if the group's ranks are not this job's."""
-    if call.group not in _series:
-        _series[call.group] = _series_of(call.group, book)
-    if (both := _series[call.group]) is None:
+    try:
+        both = _series[call.group]
+    except KeyError:
+        both = _series[call.group] = _series_of(call.group, book)
+    if both is None:
         return None
     first = call.outputs or call.alike
     on_device = bool(first) and not first[0].is_cpu
@@ -185,8 +189,12 @@ def _describe(call: Call, book: Ledger) -> Op | None:
 
 def _op(call: Call, series: Series, rank: int, on_device: bool) -> Op | None:
     name, ranks = call.name, series.ranks
-    shapes = tuple([(_dtype_name(t.dtype), tuple(t.shape)) for t in call.alike])
-    size = sum([t.numel() * t.element_size() for t in call.alike])
+    root = call.root
+    if root is not None:
+        if not 0 <= root < len(ranks):
+            return None  # The backend has the error for this.
+        root = ranks[root]
+    terms, size = _terms(name, call.reduction, root, *[(t.dtype, t.shape) for t in call.alike])
     size *= len(ranks) if call.one_share else 1
 
     if call.tag is not None:
@@ -195,24 +203,26 @@ def _op(call: Call, series: Series, rank: int, on_device: bool) -> Op | None:
         tag = 0 if on_device else call.tag  # NCCL ignores it.
         series = Series("message", series.group, ends, tag, series.world)
         # A scalar fits a vector of one. Pipeline schedules in PyTorch 2.11 rely on it.
-        shapes = tuple([(dtype, shape or (1,)) for dtype, shape in shapes])
+        shapes = tuple([(dtype, shape or (1,)) for dtype, shape in terms.tensors])
         return Op(name, series, Terms("message", shapes), ranks, bytes=size, peer=peer)
     if name == "all_to_all":
         # Shares may be uneven, so only the dtype is common. Sizes are agreed pair by pair.
-        op = Op(name, series, Terms(name, ((shapes[0][0], ()),)), ranks, bytes=size)
+        op = Op(name, series, Terms(name, ((terms.tensors[0][0], ()),)), ranks, bytes=size)
         for peer, (out, back) in zip(ranks, call.shares, strict=False):
             if peer != rank:
                 op.shares += [((rank, peer), out), ((peer, rank), back)]
         return op
-    if call.root is not None and not 0 <= call.root < len(ranks):
-        return None  # The backend has the error for this.
-    root = None if call.root is None else ranks[call.root]
-    return Op(name, series, Terms(name, shapes, call.reduction, root), ranks, bytes=size)
+    return Op(name, series, terms, ranks, None, size)
 
 
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+@functools.lru_cache(1024)
+def _terms(
+    name: str, reduction: str | None, root: int | None, *tensors: tuple[torch.dtype, torch.Size]
+) -> tuple[Terms, int]:
+    """Return the tensors' bytes too."""
+    shapes = tuple([(str(dtype).removeprefix("torch."), tuple(shape)) for dtype, shape in tensors])
+    size = sum([dtype.itemsize * shape.numel() for dtype, shape in tensors])
+    return Terms(name, shapes, reduction, root), size
 
 
 def _series_of(group: dist.ProcessGroup, book: Ledger) -> tuple[Series, Series] | None:
@@ -295,7 +305,7 @@ def _wait(book: Ledger, entries: list[Pending], proceed: Proceed, polling: bool 
 def _work_wait(book: Ledger, work: dist.Work, timeout: timedelta, proceed: Proceed) -> Any:
     if (entry := book.pending.get(id(work))) is None:
         return proceed()
-    polling = isinstance(timeout, timedelta) and timedelta(0) < timeout < _POLLING
+    polling = isinstance(timeout, timedelta) and _FOR_EVER < timeout < _POLLING
     return _wait(book, [entry], proceed, polling)
 
 

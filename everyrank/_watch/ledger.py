@@ -94,8 +94,9 @@ class Ledger:
         with self.lock:
             while self.gate and not self.gate(op):
                 self.unlocked.wait(0.01)
-            self.sweep(everything=False)
-            self.check_handle()
+            if self.pending:
+                self.sweep(everything=False)
+                self.check_handle()
             op.index, op.order, op.start = self.counts.get(op.series, 0), self.begun, now()
             self.begun += 1
             self.latest.append(op)

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Literal, TypeVar
 
 from everyrank._torch import source
@@ -25,6 +25,9 @@ _INSTALLED_LESSONS = _PACKAGE + "_course" + os.sep
 _OURS = (_PACKAGE + "_", _PACKAGE + "accelerator.py")
 _STDLIB = ("<frozen ", sysconfig.get_path("stdlib") + os.sep)
 
+_MOST_KNOWN = 1024
+# The code objects are kept so that no others get their ids.
+_known: dict[tuple[int, ...], tuple[Site | None, list[CodeType]]] = {}
 _paused_thresholds: list[int] = []
 file_names: dict[str, str] = {}
 """What the reader calls a file whose name is made up, such as ``Cell In[3]``."""
@@ -47,14 +50,27 @@ def owner(file: str) -> Literal["torch", "machinery", "library", "reader"]:
 
 def find_site(frame: FrameType | None, foreign: bool = False) -> Site | None:
     """``foreign`` is for a thread that Python didn't start: an accelerator's backward pass."""
-    # DDP's reducer is C++, so nothing stands between the autograd engine and its all-reduce.
-    through = DDP_BACKWARD if frame is None or runs_backward(frame) else None
-    frames = list(stack_of(frame))
-    if frame is not None and not foreign:
-        return _walk(frames, through)
-    with other_threads() as others:
-        main = others.get(threading.main_thread().ident or 0)
-        return _walk([*frames, *stack_of(main)], through)
+    if frame is None or foreign:
+        with other_threads() as others:
+            main = others.get(threading.main_thread().ident or 0)
+            return _walk([*stack_of(frame), *stack_of(main)], _reducer(frame))
+    # A loop comes by the same instructions again and again.
+    path: list[int] = []
+    outer: FrameType | None = frame
+    while outer is not None and (code := id(outer.f_code)) not in _STARTERS:
+        path += code, outer.f_lasti
+        outer = outer.f_back
+    if (known := _known.get(key := tuple(path))) is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        frames = list(stack_of(frame))
+        known = _known[key] = _walk(frames, _reducer(frame)), [each.f_code for each in frames]
+    return known[0]
+
+
+def _reducer(frame: FrameType | None) -> str | None:
+    """DDP's reducer is C++, so nothing stands between the autograd engine and its all-reduce."""
+    return DDP_BACKWARD if frame is None or runs_backward(frame) else None
 
 
 def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
