@@ -41,6 +41,20 @@ def in_a_new_script(module: str) -> None:
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
 
 
+def without_fork() -> tuple[float, list[float]]:
+    """Time a new script's first launch, and those that follow it."""
+    code = (
+        "import launch as b; "
+        "print(*(b.seconds(b.with_launch) for _ in range(1 + b.LAUNCHES_PER_ROUND)))"
+    )
+    environment = os.environ | {"EVERYRANK_START_METHOD": "spawn"}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, env=environment
+    )
+    first, *later = map(float, printed.split())
+    return first, later
+
+
 def with_torchrun() -> None:
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, _one_step.__file__]
@@ -70,6 +84,7 @@ def main() -> None:
     if interface := loopback_interface():
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     with_launch()
+    time.sleep(3)  # As between two cells. The server uses its first pause to make forks cheaper.
     times: dict[str, list[float]] = {}
     # Only the public name starts the server early.
     scripts = {"new script": "everyrank", "  not overlapped": "everyrank._launch.api"}
@@ -80,6 +95,9 @@ def main() -> None:
             times.setdefault("notebook_launcher", []).append(seconds(with_accelerate))
         for name, module in scripts.items():
             times.setdefault(name, []).append(seconds(partial(in_a_new_script, module)))
+        first, later = without_fork()
+        times.setdefault("spawn, first", []).append(first)
+        times.setdefault("spawn, later", []).extend(later)
         times.setdefault("mp.spawn", []).append(seconds(with_spawn))
         times.setdefault("torchrun", []).append(seconds(with_torchrun))
 
@@ -88,6 +106,8 @@ def main() -> None:
     for name, samples in times.items():
         factor = baseline / statistics.median(samples)
         print(f"{name:17} {spread(samples):34} s   {factor:5.1f} times as fast as torchrun")
+    gain = statistics.median(times["spawn, first"]) / statistics.median(times["spawn, later"])
+    print(f"With spawn, later launches are {gain:.0f} times as fast as the first.")
 
 
 if __name__ == "__main__":

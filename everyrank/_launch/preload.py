@@ -13,6 +13,9 @@ def preload(more: Iterable[str] = ()) -> None:
     for module in ("everyrank._launch.rank", *LAZY_IMPORTS, *more):
         with contextlib.suppress(Exception):  # A rank that needs it will report this itself.
             importlib.import_module(module)
+    with contextlib.suppress(Exception):
+        # The first mention of a backend has PyTorch search every installed package for it.
+        importlib.import_module("torch.distributed").BackendConfig("gloo")
     # Keeps the collector from touching, and so copying, the pages that forked ranks share.
     gc.freeze()
     gc.enable()

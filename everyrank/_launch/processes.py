@@ -1,6 +1,7 @@
 """Watch and end processes, and keep their talk on this machine, on any platform."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import signal
@@ -23,6 +24,19 @@ def is_alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
+
+
+def use_large_pages() -> None:
+    """Make forking this process, and ending its copies, cheap: both visit every page that it has.
+
+    It takes a moment, and does nothing before Linux 6.1.
+    """
+    madvise, collapse = ctypes.CDLL(None).madvise, 25
+    with contextlib.suppress(OSError, psutil.Error):  # A sandbox may not show the map.
+        for region in psutil.Process().memory_maps(grouped=False):
+            if region.path in ("[heap]", "[anon]") and region.perms == "rw-p":
+                start, end = (int(address, 16) for address in region.addr.split("-"))
+                madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), collapse)
 
 
 def kill_rank(pid: int) -> None:

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import faulthandler
-import importlib
 import itertools
 import os
 import pickle
@@ -250,7 +249,6 @@ def _imitate_caller(spec: Spec) -> None:
     os.environ.update(spec.environ)
     os.chdir(spec.cwd)
     sys.path[:], sys.argv[:] = spec.path, spec.argv
-    importlib.invalidate_caches()
     warnings.resetwarnings()
     warnings.filters.extend(spec.warning_filters)  # type: ignore[attr-defined]
     torch.set_num_threads(spec.threads)

@@ -10,6 +10,7 @@ returned, an empty one.
 import contextlib
 import contextvars
 import gc
+import importlib
 import json
 import os
 import signal
@@ -47,6 +48,7 @@ def _serve(folder: Path, number: int, orders: IO[bytes]) -> bool:
     """Return whether the process is of no further use."""
     with contextlib.ExitStack() as files:
         redirect_output(folder, number, files)
+        importlib.invalidate_caches()
         rank = Rank(folder, number)
         rank.serve()
         orders.readline()

@@ -28,10 +28,11 @@ import psutil
 
 from everyrank._launch.disk import post_anyway
 from everyrank._launch.preload import preload
-from everyrank._launch.processes import Afterwards, is_alive, kill_rank
+from everyrank._launch.processes import Afterwards, is_alive, kill_rank, use_large_pages
 from everyrank._watch.channel import FolderChannel, wait_until
 
 IDLE_SECONDS = 600
+_PAUSE_SECONDS = 2
 _TIDYING_SECONDS = 10
 
 
@@ -46,6 +47,7 @@ def prepare_to_fork() -> None:
     preload()
     with contextlib.suppress(ImportError):
         importlib.import_module("everyrank._watch.hooks").install()
+    importlib.invalidate_caches()  # Ranks must find modules that are written from now on.
 
 
 class Forked:
@@ -94,6 +96,7 @@ class Spawned(subprocess.Popen[bytes]):
 class Server:
     def __init__(self, root: Path, fork: bool) -> None:
         self.root, self.fork = root, fork
+        self.rest_after = _PAUSE_SECONDS if fork else IDLE_SECONDS
         self.jobs: dict[Path, dict[int, Forked | Spawned]] = {}
         self.idle: list[Spawned] = []
         self.modules: dict[str, None] = {}
@@ -117,8 +120,11 @@ class Server:
 
     def _idle_or_new(self) -> Spawned:
         while self.idle:
-            if (process := self.idle.pop()).poll() is None:
+            process = self.idle.pop()
+            # A process with threads can't be reaped for a moment after it has died.
+            if process.poll() is None and is_alive(psutil.Process(process.pid)):
                 return process
+            process.wait()
         return Spawned("reused", os.getpid(), list(self.modules))
 
     def stop(self, folder: Path, keep: bool = False) -> None:
@@ -147,6 +153,13 @@ class Server:
                 self.idle.append(ranks[rank])
                 del job[rank]
         self._count_idle()
+
+    def rest(self) -> None:
+        """Do what is best done while nobody waits."""
+        self.end_idle()
+        if self.rest_after == _PAUSE_SECONDS:
+            self.rest_after = IDLE_SECONDS
+            use_large_pages()
 
     def end_idle(self) -> None:
         _end(self.idle)
@@ -215,10 +228,10 @@ def main(root: str, caller_pid: int, fork: bool) -> None:
         while True:
             server.report_exits()
             try:
-                request = requests.get(timeout=0.05 if server.jobs else IDLE_SECONDS)
+                request = requests.get(timeout=0.05 if server.jobs else server.rest_after)
             except queue.Empty:
                 if not server.jobs:
-                    server.end_idle()
+                    server.rest()
                 continue
             if request is None:
                 break

@@ -46,6 +46,6 @@ def forget_launch() -> None:
     """End the process groups, and drop what PyTorch derived from them or from a seed."""
     if dist.is_initialized():
         dist.destroy_process_group()
-    torch._C._clear_DTensor_sharding_propagator_cache()  # type: ignore[attr-defined]
+    torch._C._clear_DTensor_sharding_propagator_cache()
     torch.set_default_dtype(torch.float32)
     torch.seed()

@@ -34,7 +34,9 @@ def start_method(request, monkeypatch):
 @pytest.fixture
 def at_work():
     """Count a server's ranks, less those that wait for the next launch."""
-    return lambda: len(psutil.Process(client.connect().process.pid).children()) - client.idle_ranks()
+    return lambda: (
+        len(psutil.Process(client.connect().process.pid).children()) - client.idle_ranks()
+    )
 
 
 @pytest.fixture

@@ -25,7 +25,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import current_device, init_distributed, launch
 from everyrank._launch import client
+from everyrank._launch import server as serving
 from everyrank._launch.output import relay
+from everyrank._launch.processes import use_large_pages
 
 
 def test_a_whole_job(start_method, tmp_path, monkeypatch, capsys):
@@ -169,6 +171,28 @@ def test_ranks_follow_the_callers_import_path_and_warning_filters(tmp_path, monk
 
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert launch(work) == [7, 7]
+
+
+def test_a_new_module_is_found_although_its_folders_time_is_the_same(
+    start_method, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(client, "_client", None)  # The server must have looked in the folder.
+    launch(int, world_size=1)
+    before = tmp_path.stat()
+    (tmp_path / "just_written.py").write_text("value = 7")
+    os.utime(tmp_path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert launch(lambda: __import__("just_written").value, world_size=1) == [7]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a server that forks does this")
+def test_a_server_takes_large_pages_in_its_first_pause_only(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(serving, "use_large_pages", lambda: calls.append(use_large_pages()))
+    for fork in (False, True):
+        resting = serving.Server(tmp_path, fork)
+        resting.rest(), resting.rest()
+        assert (len(calls), resting.rest_after) == (fork, serving.IDLE_SECONDS)
 
 
 def test_two_jobs_at_once(total, tmp_path):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import RankError, launch
-from everyrank._launch import client, limits, supervisor
+from everyrank._launch import limits, supervisor
 
 
 def failure(fn, *args, **options):

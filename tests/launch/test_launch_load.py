@@ -29,7 +29,7 @@ def sizes_by_method(name, small, full, spawned):
     return pytest.mark.parametrize(("start_method", name), cases, indirect=["start_method"])
 
 
-@sizes_by_method("count", 10, 500, spawned=5)
+@sizes_by_method("count", 10, 500, spawned=10)
 def test_launches_leak_nothing(start_method, count, total, record_property):
     def run(count):
         for i in range(count):

@@ -63,7 +63,8 @@ class Follower:
     def follow(self, wanted: list[Setting]) -> None:
         for setting in set(wanted) - self.followed:
             logger = logging.getLogger(setting.name)
-            logger.setLevel(setting.level)
+            if logger.level != setting.level:  # Setting it visits every logger that there is.
+                logger.setLevel(setting.level)
             logger.propagate = setting.propagate
             _stop_forwarding(logger)
             if setting.handled:
