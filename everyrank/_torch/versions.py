@@ -8,8 +8,11 @@ import contextvars
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import IO, Any
+
+from everyrank._errors import working_folder
 
 OLDEST = (2, 11)
 _OBJECT_COLLECTIVES = (
@@ -40,6 +43,8 @@ def too_old(version: str) -> str | None:
 
 @functools.cache
 def prepare_torch() -> None:
+    if "torch" not in sys.modules:
+        working_folder()  # Without one, MKL ends the process and blames PyTorch's library.
     import torch
     import torch.distributed as dist
 

@@ -50,6 +50,8 @@ def test_a_deleted_working_directory_is_named(tmp_path, monkeypatch, capsys):
         launch(dist.get_rank)
     assert main(["cifar"]) == 2
     assert "working directory has been deleted" in capsys.readouterr().err
+    ended = subprocess.run([sys.executable, "-m", "everyrank.cifar"], capture_output=True)
+    assert ended.returncode and b"working directory has been deleted" in ended.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere PyTorch's default stands")
