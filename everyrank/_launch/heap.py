@@ -32,8 +32,10 @@ class Heap:
                 mutable.append(each)
             elif issubclass(kind, type):
                 self.classes[id(gc.get_referents(vars(each))[0])] = each
-            elif kind is _CACHE:
+            elif kind is _CACHE and each.cache_info().maxsize:
+                # Its table must agree with a list that C keeps, so it can only be emptied.
                 self.caches.append((each, each.cache_info().misses))
+                skipped |= {id(part) for part in gc.get_referents(each) if _is_cache_table(part)}
             elif issubclass(kind, spared):
                 skipped.add(id(vars(each)))
         mutable = [each for each in mutable if id(each) not in skipped]
@@ -88,6 +90,10 @@ def _reachable(root: object) -> Iterator[Any]:
                     object.__getattribute__(each, "__dict__")
         yield from new.values()
         found = gc.get_referents(*new.values())
+
+
+def _is_cache_table(each: object) -> bool:
+    return type(each) is dict and all(type(v).__name__ == "_lru_list_elem" for v in each.values())
 
 
 def _contents(each: Any) -> Any:

@@ -51,3 +51,15 @@ def test_every_kind_of_container_goes_back():
         assert repr(module.held) == text and Thing().value == 1
         assert [hasattr(each, "new") for each in (module, module.thing)] == [False, False]
         assert module.kept.new == "2" and module.cached.cache_info().currsize == 0
+
+
+def test_a_bounded_cache_is_emptied_and_an_unbounded_one_keeps_what_it_had():
+    same = eval("lambda n: n", {"__builtins__": {}})
+    bounded, unbounded = functools.lru_cache(2)(same), functools.cache(same)
+    bounded(0), unbounded(0)
+    start = Heap([bounded, unbounded])
+    for _ in range(3):
+        assert [cache(n) for cache in (bounded, unbounded) for n in (1, 2, 3)] == [1, 2, 3] * 2
+        start.restore()
+        start.restore()  # Entries that came back without their list would crash Python.
+        assert [cache.cache_info().currsize for cache in (bounded, unbounded)] == [0, 1]
