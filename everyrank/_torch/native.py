@@ -1,12 +1,14 @@
 """What PyTorch keeps in C++, where a copy of Python's objects doesn't reach."""
 
 import contextlib
+import gc
 import re
 import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 # C++ remembers the Python object of each operator, so these must go on handing out the same one.
 OPERATOR_TABLES = (type(torch.ops), type(torch.ops.aten), type(torch.ops.aten.add))
@@ -47,5 +49,8 @@ def forget_launch() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     torch._C._clear_DTensor_sharding_propagator_cache()
+    for each in gc.get_objects():  # PyTorch 2.11 leaks a DTensor's mesh, which holds its groups.
+        if type(each) is DeviceMesh:
+            vars(each).get("_pg_registry", {}).clear()
     torch.set_default_dtype(torch.float32)
     torch.seed()
