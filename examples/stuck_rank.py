@@ -20,7 +20,9 @@ import torch
 import torch.distributed as dist
 
 
-def dump_record() -> None:
+def dump_evidence() -> None:
+    with open(f"stacks/rank_{dist.get_rank()}", "a") as file:
+        faulthandler.dump_traceback(file)
     c10d: Any = torch._C._distributed_c10d  # Private, and may change. This one is for Gloo.
     Path(f"dumps/rank_{dist.get_rank()}").write_bytes(c10d._dump_fr_trace())
 
@@ -28,15 +30,14 @@ def dump_record() -> None:
 @contextmanager
 def watchdog(seconds: float) -> Iterator[None]:
     """If the block takes longer than this, write down where this rank is, and what it has sent."""
-    timer = threading.Timer(seconds, dump_record)
-    with open(f"stacks/rank_{dist.get_rank()}", "a") as file:
-        faulthandler.dump_traceback_later(seconds, file=file)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            faulthandler.cancel_dump_traceback_later()
+    # faulthandler.dump_traceback_later works even if the stuck code holds the GIL. But it reads
+    # the stacks while other threads change them, which can crash the process.
+    timer = threading.Timer(seconds, dump_evidence)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def read_shard(step: int) -> torch.Tensor:

@@ -328,7 +328,7 @@ print(re.search(r"Ranks 2 failed to pass monitoredBarrier in \d+ ms", log)[0])
 # ``TORCH_FR_BUFFER_SIZE`` sets how many it keeps, by default 2,000. The script's watchdog writes
 # the record to a file when a step takes too long.
 
-examples.show("stuck_rank.py", "dump_record", "watchdog")
+examples.show("stuck_rank.py", "dump_evidence", "watchdog")
 
 # %%
 # Run it without the roll call, and look at the end of each record.
