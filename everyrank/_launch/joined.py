@@ -76,6 +76,8 @@ def launch_joined(
     channel, courier = StoreChannel(reports), decide(place, "cpu")
     with contextlib.ExitStack() as stack:
         stack.enter_context(_variables({settings.VARIABLE: ""}))  # This has its own explainer.
+        # Each new default group wraps the hook, to put one more "[rank0]: " before a traceback.
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)
         stack.callback(_leave)
         join_group(place, courier, before)
         sent, _ = _rank_0s(call)

@@ -60,6 +60,7 @@ def agreed(job):
         ("classes", True),
         ("default_group_of_lazy_imports", [None]),
         ("unexplained", [None, None]),
+        ("keeps_the_exception_hook", True),
         ("after_failures", [6, 6, 6]),
         ("own_group_again", 6),
     ],

@@ -221,6 +221,13 @@ def summary():
 
 
 @case
+def keeps_the_exception_hook():
+    before = sys.excepthook
+    launch(total, world_size=3)
+    return sys.excepthook is before
+
+
+@case
 def after_failures():
     return launch(total, world_size=3)
 
