@@ -155,6 +155,9 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hide a hook from torch.compile, which tries to compile any Python that runs beneath it."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    # A caller that is being compiled would still trace into it. torch.compiler.disable sets this
+    # too, but imports all of Dynamo and slows each call.
+    vars(function)["_torchdynamo_disable"] = True
     return function
 
 

@@ -94,3 +94,15 @@ def test_the_compiler_leaves_a_hidden_function_and_its_callees_alone():
 
     compiled = torch.compile(c10d._uncompiled(outer), backend=lambda g, _: graphs.append(g) or g)
     assert compiled(torch.zeros(1)) == 2 and graphs == []
+
+
+def test_a_compiled_caller_does_not_trace_into_a_hook():
+    traced = []
+
+    def hook(x):
+        traced.append(torch.compiler.is_compiling())
+        return x + 1
+
+    hidden = c10d._uncompiled(hook)
+    assert torch.compile(lambda x: hidden(x * 2) * 3, backend="eager")(torch.ones(1)) == 9
+    assert traced == [False]
