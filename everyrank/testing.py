@@ -96,6 +96,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         with uncaptured():
             if terminal.is_there():
                 terminal.uncaptured = uncaptured
+        capture.suspend()  # Outside tests it is off, or it would take pytest's own output.
     terminal.debugs_failures = session.config.getoption("usepdb", False)
 
 

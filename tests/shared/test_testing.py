@@ -276,6 +276,15 @@ def test_it_loads_by_itself_and_leaves_other_tests_alone(tmp_path):
     assert {name: result[0] for name, result in results.items()} == {"test_own_fixture": "passed"}
 
 
+def test_it_takes_nothing_from_what_pytest_prints(python, tmp_path):
+    (test := tmp_path / "test_plain.py").write_text("def test_it():\n    print('mine')\n    1 / 0")
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTEST_ADDOPTS": "-p no:cacheprovider"}
+    runs = python("-m", "pytest", test, each=[alone | {"PYTEST_PLUGINS": testing.__name__}, alone])
+    ours, plain = (run.stdout.splitlines()[:-1] for run in runs)  # The last line has the time.
+    assert "test session starts" in plain[0]
+    assert [line for line in ours if not line.startswith("plugins: everyrank")] == plain
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_module_that_only_pytest_can_import(tmp_path, method):
