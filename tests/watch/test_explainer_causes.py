@@ -119,6 +119,11 @@ def test_the_planted_rank_and_line_are_blamed(fault, seed):
     launch(train, *plan, True, world_size=size, device="cpu", timeout=60)
 
 
+def test_the_step_in_which_ddp_reorders_its_buckets_counts_as_a_usual_one():
+    text, cause, culprits = explained(train, "caught", 1, 2, "plain", 1, False)
+    assert culprits == (1,) and "is_initialized" not in cause, text
+
+
 @pytest.mark.parametrize("kind", ["plain", "buffers", "fsdp"])
 def test_a_shorter_loop_is_named(kind):
     text, cause, _ = explained(train, "uneven", 1, 0, kind, 1, False)

@@ -62,7 +62,8 @@ class _Side(NamedTuple):
 
     def is_on_course(self) -> bool:
         """Whether its call has followed the one before it on an earlier occasion too."""
-        made = [_identity(op) for op in self.earlier]
+        once = "broadcast", source.DDP_FORWARD  # The order of its buckets, in the second step.
+        made = [_identity(op) for op in self.earlier if (op.name, _through(op)) != once]
         return bool(self.op and made and (made[-1], _identity(self.op)) in itertools.pairwise(made))
 
 
