@@ -98,7 +98,7 @@ test-sim: $(HAVE)/test-sim $(HAVE)/quick-start
 endif
 
 test-slow: $(HAVE)/test ## Run the full-size and long tests, which `make test` leaves out
-	$(GENERATED) $(BIN)/python -m pytest -q -m slow --ignore $(REAL_DATA) tests
+	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m slow --ignore $(REAL_DATA) tests
 	$(BIN)/python -m pytest -q -rs -m slow $(REAL_DATA)
 
 test-cluster: $(HAVE)/test-cluster $(HAVE)/quick-start ## Run jobs across network namespaces, Slurm and mpirun (needs root)
