@@ -99,6 +99,7 @@ def test_no_variable_seed_hook_or_group_reaches_the_next_launch(tmp_path, monkey
 
 def test_sharded_models_on_changing_numbers_of_ranks():
     def train():
+        assert torch._C._get_DTensor_sharding_propagator_cache_stats() == (0, 0)
         torch.manual_seed(0)
         model = fully_shard(torch.nn.Linear(4, 4))
         model(torch.ones(4) * dist.get_rank()).sum().backward()
