@@ -4,10 +4,13 @@ make bench BENCH=explainer
 """
 
 import contextlib
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
+import psutil
 import torch
 import torch.distributed as dist
 from _report import machine, spread
@@ -68,8 +71,15 @@ def overhead(name: str) -> None:
     )
 
 
-def us_per_call(calls: int = 500) -> dict[str, list[float]]:
-    """Take turns at a bare all-reduce's processor time, on all of the process's threads."""
+def us_per_call(one_core: bool, calls: int = 500) -> dict[str, list[float]]:
+    """Take turns at a bare all-reduce's processor time, on all of the process's threads.
+
+    Much of a bare call's time can go into waking Gloo's thread on another core.
+    """
+    if one_core:
+        core = min(os.sched_getaffinity(0))
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, [core])
     x, ledger = torch.ones(4), hooks.ledger
     times: dict[str, list[float]] = {}
     for _ in range(40):
@@ -106,11 +116,13 @@ def main() -> None:
     print(f"The explainer's cost per DDP step. {machine()}")
     for name in MODELS:
         overhead(name)
-    print("Microseconds of processor time for an all-reduce on one rank")
-    [times] = launch(us_per_call, world_size=1, device="cpu")
-    for name, samples in times.items():
-        factor = statistics.median(samples) / statistics.median(times["bare"])
-        print(f"{name:33} {spread(samples, 0)}, {factor:.1f} times the bare call's")
+    for one_core in (False, True) if sys.platform == "linux" else (False,):
+        cores = "one core" if one_core else "all cores"
+        print(f"Microseconds of processor time for an all-reduce on one rank, with {cores}")
+        [times] = launch(us_per_call, one_core, world_size=1, device="cpu")
+        for name, samples in times.items():
+            factor = statistics.median(samples) / statistics.median(times["bare"])
+            print(f"{name:33} {spread(samples, 0)}, {factor:.1f} times the bare call's")
     print("Seconds from launch to DeadlockError")
     for program in (mismatch, both_receive, uneven_batches):
         seconds = []
