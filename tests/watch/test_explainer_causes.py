@@ -119,9 +119,26 @@ def test_the_planted_rank_and_line_are_blamed(fault, seed):
     launch(train, *plan, True, world_size=size, device="cpu", timeout=60)
 
 
-def test_the_step_in_which_ddp_reorders_its_buckets_counts_as_a_usual_one():
-    text, cause, culprits = explained(train, "caught", 1, 2, "plain", 1, False)
+@pytest.mark.parametrize("kind", ["plain", "buffers", "fsdp"])
+@pytest.mark.parametrize("step", [0, 1, 2])
+def test_a_skipped_backward_pass_is_named_before_the_steps_have_a_pattern(step, kind):
+    text, cause, culprits = explained(train, "caught", 1, step, kind, 1, False)
     assert culprits == (1,) and "is_initialized" not in cause, text
+    assert "rank 1 skipped" in cause and f"line {line_marked('caught')})" in cause, text
+
+
+def test_an_extra_call_ahead_of_the_first_try_is_not_put_down_to_an_exception():
+    def program():
+        if dist.get_rank() == 1:  # ahead
+            dist.barrier()
+        try:
+            dist.all_reduce(torch.ones(1))
+        except torch.OutOfMemoryError:
+            torch.ones(1)
+
+    text, cause, culprits = explained(program)
+    assert culprits == (1,) and f"line {line_marked('ahead')})" in cause, text
+    assert "except" not in cause, text
 
 
 @pytest.mark.parametrize("kind", ["plain", "buffers", "fsdp"])

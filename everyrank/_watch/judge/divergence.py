@@ -66,6 +66,15 @@ class _Side(NamedTuple):
         made = [_identity(op) for op in self.earlier if (op.name, _through(op)) != once]
         return bool(self.op and made and (made[-1], _identity(self.op)) in itertools.pairwise(made))
 
+    def is_before(self, other: "_Side") -> bool:
+        """Whether its call comes first in the source, reading on from the last call that it made.
+
+        The first steps of a loop have no earlier occasion to go by.
+        """
+        last = _lines(self.earlier[-1]) if self.earlier else []
+        own, theirs = _lines(self.op), _lines(other.op)
+        return bool(own and theirs) and (own <= last, own) < (theirs <= last, theirs)
+
 
 def of_divergence(fault: Fault, states: States) -> Cause | None:
     if len(sides := _sides(fault, states)) != 2:
@@ -104,6 +113,9 @@ def _extra(one: _Side, other: _Side) -> Cause | None:
         return None
     if any(h.guard.text.startswith("except") and h.guard.kind == "skip" for h in conditions):
         return None  # It is the other side that raised.
+    missed = _only_behind(other.op, one.op) if other.op and not one.has_made(other.op) else []
+    if any(held.guard.kind == "caught" for held in missed) and other.is_before(one):
+        return None  # This side raised, at the first attempt.
     advice = ADVICE.get(_through(one.op) or "") or (
         "A collective needs every rank of its group: make it on all, and keep only the use of its "
         "result in the branch."
@@ -119,7 +131,9 @@ def _extra(one: _Side, other: _Side) -> Cause | None:
 
 def _skipped(one: _Side, other: _Side) -> Cause | None:
     """The other side is still in every loop of this side's call, and went past the call."""
-    if one.op is None or other.op is None or (other.is_on_course() and not one.is_on_course()):
+    if one.op is None or other.op is None:
+        return None
+    if not one.is_on_course() and (other.is_on_course() or other.is_before(one)):
         return None
     own = _only_behind(one.op, other.op)
     if any(held.guard.kind in _LOOPS for held in own):
@@ -190,6 +204,10 @@ def _returned(states: States, rank: int) -> bool:
 def _identity(op: Op) -> tuple[tuple[tuple[str, int], ...], str, str | None]:
     stack = op.site.stack if op.site else ()
     return tuple((frame.file, frame.line) for frame in stack), op.name, _through(op)
+
+
+def _lines(op: Op | None) -> list[int]:
+    return [frame.line for frame in op.site.stack] if op and op.site else []
 
 
 def _through(op: Op | None) -> str | None:
