@@ -35,3 +35,11 @@ def step_unless(overflow: torch.Tensor, optimizer: Optimizer) -> None:
         del vars(local)["found_inf"]
     elif not overflow:
         optimizer.step()
+
+
+def stay_gathered_in_state_dict(module: nn.Module) -> None:
+    """Keep ``state_dict()`` from resharding. FSDP2 adds the hooks that do at its first gather."""
+    for each in module.modules():
+        for key, hook in list(each._state_dict_pre_hooks.items()):
+            if getattr(hook, "__name__", None) == "to_sharded_hook":
+                del each._state_dict_pre_hooks[key]
