@@ -1,6 +1,8 @@
 """A whole DDP program, in plain PyTorch, for the CPU or any accelerator.
 
-torchrun --standalone --nproc-per-node 2 examples/hello_ddp.py
+    torchrun --standalone --nproc-per-node 2 examples/hello_ddp.py
+
+If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.
 """
 
 import os
@@ -13,12 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 def setup() -> torch.device:
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    allowed = os.environ.get("EVERYRANK_DEVICE") != "cpu"  # How you keep this course on the CPU.
-    if allowed and accelerator is not None and torch.accelerator.device_count() >= local_size:
-        device = torch.device(accelerator.type, local_rank)
-        torch.accelerator.set_device_index(local_rank)  # Bind first, then make the group.
-    else:
-        device = torch.device("cpu")
+    device = torch.device("cpu")
+    if accelerator is not None and torch.accelerator.device_count() >= local_size:
+        backend = dist.get_default_backend_for_device(accelerator)
+        # Apple's GPUs have no backend of their own, and Windows has no NCCL.
+        if backend != "gloo" and dist.is_backend_available(backend):
+            device = torch.device(accelerator.type, local_rank)
+            torch.accelerator.set_device_index(local_rank)  # Bind first, then make the group.
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, device_id=None if device.type == "cpu" else device)
     return device

@@ -15,7 +15,7 @@ def examine(timeout: float, join: bool) -> int:
     machine.check(report)
     address = network.check(report)
     if not software.check_torch(report):
-        names = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+        names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
         if rank := next(filter(None, map(os.environ.get, names)), None):
             report.facts["Rank"] = f"{rank}, which can't join the job without PyTorch"
         return _leave(report.show())

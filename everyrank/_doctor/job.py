@@ -7,7 +7,6 @@ backend is what is broken, and so that a missing rank can be named.
 import contextlib
 import os
 import socket
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +18,15 @@ from everyrank._doctor.bounded import within
 from everyrank._doctor.compare import Card, merge
 from everyrank._doctor.report import Report, gist
 from everyrank._watch.channel import StoreChannel, wait_until
-from everyrank.accelerator import Place, Setup, find_place, join_group, parts_of, private_server
+from everyrank.accelerator import (
+    Place,
+    Setup,
+    answers,
+    find_place,
+    join_group,
+    open_store,
+    parts_of,
+)
 
 OF_A_JOB = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _GRACE = 5.0  # Lets a backend's own timeout, which says more, come before ours.
@@ -60,7 +67,6 @@ def find(report: Report, join: bool) -> Place | None:
 
 def run(report: Report, place: Place, address: str | None, timeout: float) -> int:
     setup = devices.choose(report, place)
-    card = _card(report, address, setup)
 
     def reduce(store: dist.Store) -> trial.Result:
         assert setup is not None
@@ -79,6 +85,9 @@ def run(report: Report, place: Place, address: str | None, timeout: float) -> in
             "Set them to rank 0's address and a free port, the same for every rank.",
         )
         return report.show()
+    if place.rank == 0:
+        _check_agent(report, host, int(port))
+    card = _card(report, address, setup)
     try:
         store = within(timeout + _GRACE, lambda: _connect(place, host, int(port), timeout))
     except (OSError, RuntimeError, UnicodeError) as error:
@@ -141,6 +150,16 @@ def confer(
     return code
 
 
+def _check_agent(report: Report, host: str, port: int) -> None:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not answers(host, port):
+        report.problem(
+            f"torchrun serves the job's store, but not at {host}:{port}, where MASTER_ADDR and "
+            "MASTER_PORT point. In a plain init_process_group every rank waits there for it.",
+            "If the script or a wrapper sets them, as one written for mp.spawn does, have it keep "
+            "torchrun's, with os.environ.setdefault. Otherwise pass torchrun a --local-addr.",
+        )
+
+
 def _card(report: Report, address: str | None, setup: Setup | None) -> Card:
     findings, device_id = report.findings, None
     if setup and setup.device.type == "cpu":  # Gloo would fail here and stall everywhere else.
@@ -164,27 +183,7 @@ def _card(report: Report, address: str | None, setup: Setup | None) -> Card:
 
 
 def _connect(place: Place, host: str, port: int, timeout: float) -> dist.Store:
-    serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    deadline = time.monotonic() + timeout
-    # A plain socket fails on time and in one line. TCPStore retries, and logs a stack each time.
-    while not serves:
-        try:
-            socket.create_connection((host, port), max(1, deadline - time.monotonic())).close()
-            break
-        except OSError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.1)
-    with private_server(place, host, port):
-        store = dist.TCPStore(
-            host,
-            port,
-            is_master=serves,
-            timeout=timedelta(seconds=timeout),
-            wait_for_workers=False,
-            multi_tenant=True,
-            use_libuv=os.environ.get("USE_LIBUV", "0" if os.name == "nt" else "1") == "1",
-        )
+    store = open_store(place, host, port, timedelta(seconds=timeout))
     return dist.PrefixStore("doctor", next(parts_of(store)))
 
 

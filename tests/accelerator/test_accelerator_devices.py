@@ -1,5 +1,6 @@
 """The choice of device and backend. PyTorch's answers are simulated; its tables are real."""
 
+import runpy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,8 +9,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from everyrank import current_device, init_distributed, launch
-from everyrank.accelerator import ALONE, Place, Setup, check_same_device, decide, say_once
+from everyrank import current_device, examples, init_distributed, launch
+from everyrank.accelerator import (
+    ALONE,
+    Place,
+    Setup,
+    check_same_device,
+    decide,
+    find_place,
+    join_group,
+    say_once,
+)
 from tools import devices
 
 CPU = torch.device("cpu")
@@ -144,6 +154,82 @@ def test_a_device_that_was_asked_for_is_never_replaced(machine, monkeypatch, nam
     monkeypatch.setenv("EVERYRANK_DEVICE", kind)
     with pytest.raises(RuntimeError, match=f"EVERYRANK_DEVICE={kind} was asked for.*{reason}"):
         decide(SECOND_OF_TWO)
+
+
+def as_rank(monkeypatch, variables):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+
+
+EIGHT_HERE = "RANK=0 WORLD_SIZE=8 LOCAL_RANK=0 LOCAL_WORLD_SIZE=8"
+
+
+@pytest.mark.parametrize("variables", ["", EIGHT_HERE])
+def test_gpus_that_are_counted_but_do_not_start_are_an_error(machine, monkeypatch, variables):
+    machine("cuda", count=8)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    as_rank(monkeypatch, variables)
+    with pytest.raises(RuntimeError, match=r"counts 8 cuda .* can't start.*EVERYRANK_DEVICE=cpu"):
+        init_distributed()
+    monkeypatch.setenv("EVERYRANK_DEVICE", "cpu")
+    assert decide(find_place()).device == CPU
+
+
+@pytest.mark.parametrize("where", ["SLURM_JOB_ID=7", "PBS_JOBID=7.pbs", "WORLD_SIZE=16"])
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        (("cuda", 7), "8 ranks need a cuda device each and this machine has 7"),
+        (("cuda", 8, ["nccl"], (7, 0)), "has no kernels for the GPU"),
+    ],
+)
+def test_only_ones_own_machine_falls_back_to_the_cpu(machine, monkeypatch, setup, reason, where):
+    machine(*setup)
+    as_rank(monkeypatch, EIGHT_HERE)
+    assert decide(find_place()).device == CPU and reason in decide(find_place()).note
+    as_rank(monkeypatch, where)
+    with pytest.raises(RuntimeError, match=f"gets no cuda device.*{reason}.*EVERYRANK_DEVICE=cpu"):
+        init_distributed()
+
+
+@pytest.mark.parametrize("setup", [("cuda", 0), ("mps", 1)])
+def test_a_cluster_with_nothing_better_uses_the_cpu(machine, setup):
+    machine(*setup)
+    assert decide(Place(0, 16, 0, 8, scheduled=True)).device == CPU
+
+
+@pytest.mark.parametrize("asked", [None, "cuda:0"])
+def test_a_task_that_sees_one_gpu_takes_it_and_keeps_its_local_rank(machine, asked):
+    machine("cuda", count=1)
+    setup = decide(Place(3, 4, 3, 4, "srun", scheduled=True, own_devices=True), asked)
+    assert (setup.device, setup.note) == (torch.device("cuda", 0), None)
+    assert (setup.environ["LOCAL_RANK"], setup.environ["LOCAL_WORLD_SIZE"]) == ("3", "4")
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_tasks_that_see_only_their_gpu_hear_of_gpu_bind(machine, monkeypatch, capsys, own):
+    machine("cuda", count=1 if own else 4)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: 1 / 0)
+    place = Place(0, 4, 0, 4, "srun", own_devices=own)
+    with pytest.raises(ZeroDivisionError):
+        join_group(place, decide(place), None)
+    assert ("--gpu-bind=none" in capsys.readouterr().err) == own
+
+
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [(("mps", 1), "cpu gloo"), (("cuda", 1, ()), "cpu gloo"), (("cuda", 1), "cuda:0 nccl")],
+    ids=["macOS", "Windows", "Linux"],
+)
+def test_hello_ddp_takes_only_a_device_that_has_collectives(machine, monkeypatch, setup, expected):
+    machine(*setup)
+    as_rank(monkeypatch, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1")
+    backends = []
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: backends.append(backend))
+    device = runpy.run_path(str(examples.path("hello_ddp.py")))["setup"]()
+    assert f"{device} {backends[0]}" == expected
 
 
 def test_the_argument_beats_the_variable(machine, monkeypatch):

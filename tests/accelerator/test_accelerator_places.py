@@ -1,4 +1,8 @@
-"""Reading a process's place from the variables of torchrun, Slurm and Open MPI."""
+"""Reading a process's place from the variables of torchrun, Slurm, Open MPI and MPICH."""
+
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ MPI = (
     "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 "
     "OMPI_COMM_WORLD_LOCAL_SIZE=2"
 )
+MPICH = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
 ONE_NODE = f"{STEP} SLURM_NODEID=0 SLURM_STEP_TASKS_PER_NODE=10"
 
 
@@ -44,6 +49,12 @@ def place(monkeypatch):
         (MPI, (3, 4, 1, 2, "mpirun", None)),
         (f"{STEP} {MPI}", (3, 4, 1, 2, "mpirun", None)),
         (f"{MPI} OMPI_COMM_WORLD_LOCAL_SIZE=4", (3, 4, 1, 4, "mpirun", "127.0.0.1")),
+        (MPICH, (3, 4, 1, 2, "mpirun", None)),
+        (f"{STEP} {MPICH}", (3, 4, 1, 2, "mpirun", None)),  # It reaches other nodes by srun.
+        (f"{MPICH} MPI_LOCALNRANKS=4", (3, 4, 1, 4, "mpirun", "127.0.0.1")),
+        ("PMI_RANK=3 PMI_SIZE=4", (3, 4, 0, 1, "mpirun", None)),
+        (f"{STEP} PMI_RANK=9 PMI_SIZE=10", (9, 10, 1, 2, "srun", "gpu03")),  # --mpi=pmi2
+        (f"{STEP} SLURM_PTY_PORT=4000", (9, 10, 1, 2, "srun", "gpu03")),  # The shell's variable
     ],
 )
 def test_a_job(place, variables, expected):
@@ -51,19 +62,40 @@ def test_a_job(place, variables, expected):
 
 
 @pytest.mark.parametrize(
-    ("variables", "visible", "local"),
+    ("variables", "visible", "own"),
     [
-        ("SLURM_GPUS_PER_TASK=1", 1, (0, 1)),
-        ("SLURM_TRES_PER_TASK=gres/gpu:1", 1, (0, 1)),
-        ("SLURM_GPUS_PER_TASK=1", 2, (1, 2)),  # --gpu-bind=none
-        ("SLURM_NTASKS_PER_GPU=1", 1, (0, 1)),
-        ("SLURM_GPUS_ON_NODE=2", 1, (0, 1)),  # --gpu-bind=single:1
-        ("SLURM_NTASKS_PER_GPU=2 SLURM_GPUS_ON_NODE=1", 1, (1, 2)),
+        ("SLURM_GPUS_PER_TASK=1", 1, True),
+        ("SLURM_GPUS_PER_TASK=3", 3, True),
+        ("SLURM_TRES_PER_TASK=gres/gpu:1", 1, True),
+        ("SLURM_GPUS_PER_TASK=1", 4, False),  # --gpu-bind=none
+        ("SLURM_NTASKS_PER_GPU=1", 1, True),
+        ("SLURM_GPUS_ON_NODE=4", 1, True),  # --gpu-bind=single:1
+        ("SLURM_GPUS_ON_NODE=4", 3, False),  # One has failed.
+        ("SLURM_NTASKS_PER_GPU=4 SLURM_GPUS_ON_NODE=1", 1, False),
     ],
 )
-def test_a_task_counts_only_the_devices_it_sees(place, monkeypatch, variables, visible, local):
+def test_a_task_keeps_its_local_rank_whatever_it_sees(place, monkeypatch, variables, visible, own):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: visible)
-    assert place(f"{STEP} {variables}")[2:4] == local
+    found = place(f"{STEP} SLURM_NODEID=0 {variables}")
+    assert (found.local_rank, found.local_size, found.own_devices) == (1, 4, own)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+def test_only_a_command_in_the_shell_of_srun_pty_is_alone(place, monkeypatch):
+    ours, terminal = os.openpty()
+    with (
+        subprocess.Popen(["cat"], stdin=terminal) as shell,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as task,
+    ):
+        try:
+            assert place(f"{STEP} SLURM_PTY_PORT=4000 SLURM_TASK_PID={task.pid}").world_size == 10
+            assert place(f"SLURM_TASK_PID={shell.pid}") is None
+            monkeypatch.setattr(os, "getpgrp", lambda: shell.pid)  # srun --pty python train.py
+            assert find_place().world_size == 10
+        finally:
+            shell.kill()
+            os.close(ours)
+            os.close(terminal)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +108,6 @@ def test_a_task_counts_only_the_devices_it_sees(place, monkeypatch, variables, v
         f"{STEP} SLURM_STEP_NUM_TASKS=1",
         f"{STEP} SLURM_STEP_ID=4294967290",
         f"{STEP} SLURM_STEP_ID=-6",
-        f"{STEP} SLURM_PTY_PORT=4000",
     ],
 )
 def test_not_a_job(place, variables):
@@ -106,7 +137,7 @@ def test_nonsense_is_named(place, variables, text):
         place(variables)
 
 
-@pytest.mark.parametrize("variables", [TORCHRUN, MPI, f"{STEP} SLURM_STEP_NODELIST="])
+@pytest.mark.parametrize("variables", [TORCHRUN, MPI, MPICH, f"{STEP} SLURM_STEP_NODELIST="])
 def test_a_job_with_no_address_says_what_to_set(place, variables):
     assert place(variables).address is None
     with pytest.raises(RuntimeError, match="Set MASTER_ADDR and MASTER_PORT"):

@@ -28,6 +28,9 @@ def clean_shell(monkeypatch):
         if name in job.OF_A_JOB or re.match("EVERYRANK_|SLURM_|.*_(IFNAME|DEVICES)$", name):
             monkeypatch.delenv(name)
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    yield
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # A job on loopback sets them.
+        os.environ.pop(name, None)
 
 
 @pytest.fixture
@@ -202,6 +205,17 @@ def test_a_rank_that_cannot_connect_says_so_itself(doctor):
         place = dict(RANK=1, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         code, text = doctor("--join", "--timeout=0.2", **place)
     assert code == 1 and f"Rank 1 can't meet the others at 127.0.0.1:{port}" in text
+
+
+def test_a_port_that_is_not_torchruns_is_a_problem(doctor):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    place = dict(RANK=0, WORLD_SIZE=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    agent = dict(TORCHELASTIC_RUN_ID="x", TORCHELASTIC_USE_AGENT_STORE="True")
+    local = dict(LOCAL_RANK=0, LOCAL_WORLD_SIZE=1, EVERYRANK_DEVICE="cpu")
+    code, text = doctor("--timeout=5", **place, **agent, **local)
+    assert code == 1 and f"serves the job's store, but not at 127.0.0.1:{port}" in text
+    assert "os.environ.setdefault" in text and "1 rank on cpu with gloo" in text
 
 
 def test_torchrun_gives_one_report():

@@ -1,0 +1,123 @@
+"""Ranks that were started together meet, off the network, or say whom they wait for."""
+
+import gc
+import os
+import socket
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from everyrank import accelerator, init_distributed
+from everyrank._doctor.job import _connect
+from everyrank.accelerator import Place, fresh_store
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def without_libuv(monkeypatch):
+    """PyTorch's Windows build refuses any TCPStore that asks for libuv, even a client."""
+    original = dist.TCPStore.__init__
+
+    def init(*args, use_libuv=True, **options):
+        assert not use_libuv, "PyTorch was built without libuv support"
+        original(*args, use_libuv=False, **options)
+
+    monkeypatch.setattr(dist.TCPStore, "__init__", init)
+    monkeypatch.setattr(sys, "platform", "win32")
+
+
+def of_two(rank, port):
+    return Place(rank, 2, rank, 2, "mpirun", "127.0.0.1", port)
+
+
+def meet(port):
+    """Have two threads meet as ranks, and return the store of rank 0, which rank 1 wrote to."""
+    with ThreadPoolExecutor(2) as pool:
+        limit = timedelta(seconds=20)
+        first, second = pool.map(lambda r: next(accelerator._meet(of_two(r, port), limit)), (0, 1))
+    second.set("from", "rank 1")
+    assert first.get("from") == b"rank 1"
+    return first
+
+
+def listening():
+    return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+
+def test_workers_of_mp_spawn_are_told_what_to_set(python, port):
+    method = "fork" if sys.platform == "linux" else "spawn"  # Spare two imports of torch.
+    [run] = python(Path(__file__).parent / "programs/spawning.py", port, method)
+    assert run.stderr.count("RANK and LOCAL_RANK to its number") == 2, run.stderr
+    assert sorted(run.stdout.splitlines()) == ["rank 0: 3", "rank 1: 3"]
+
+
+@pytest.mark.parametrize("who", ["helper", "doctor"])
+def test_a_job_at_loopback_listens_only_there(who, port, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    store = meet(port) if who == "helper" else _connect(of_two(0, port), "127.0.0.1", port, 30)
+    assert store.add("alive", 1) == 1
+    assert [address.ip for address in listening() if address.port == port] == ["127.0.0.1"]
+    assert os.environ["GLOO_SOCKET_IFNAME"] == socket.if_indextoname(1)
+
+
+def test_a_lone_rank_listens_on_loopback_unless_told_otherwise(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
+    init_distributed()
+    assert os.environ["GLOO_SOCKET_IFNAME"] == socket.if_indextoname(1)
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def test_ranks_meet_at_a_port_that_the_script_chose_under_torchrun(port, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("MASTER_PORT", str(port))
+    meet(port)
+
+
+def test_two_jobs_of_torchrun_at_one_port_stay_apart(port, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "first")
+    first = meet(port)
+    first.set("from", "the first job")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "second")
+    meet(port)
+    assert first.get("from") == b"the first job"
+
+
+@pytest.mark.parametrize(
+    ("rank", "words"),
+    [(0, "Rank 0 is at {}, where rank(s) [1] haven't come"), (1, "Rank 1 finds nobody at {}")],
+)
+def test_a_rank_says_whom_it_waits_for(rank, words, port, monkeypatch, capsys):
+    monkeypatch.setattr(accelerator, "_PATIENCE_SECONDS", 0)
+    words = words.format(f"127.0.0.1:{port}")
+    with pytest.raises(dist.DistStoreError) as error:
+        fresh_store(of_two(rank, port), timedelta(seconds=1))
+    assert words in str(error.value) and capsys.readouterr().err.count(words) == 1
+
+
+def test_ranks_meet_on_windows(port, without_libuv):
+    meet(port)
+
+
+def test_one_rank_needs_no_hash_store_and_leaves_no_file(monkeypatch, tmp_path):
+    monkeypatch.delattr(dist, "HashStore")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    init_distributed()
+    dist.all_reduce(total := torch.tensor(3))
+    dist.destroy_process_group()
+    gc.collect()
+    assert total == 3 and not list(tmp_path.iterdir())
