@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from everyrank._launch.processes import loopback_interface
+from everyrank._launch.processes import kill_rank, loopback_interface
 from everyrank._lessons import ROOT
 
 __all__ = ["load", "path", "run", "run_together", "show"]
@@ -22,11 +22,11 @@ _PROGRAMS = {
     "python": [],
     "everyrank": ["-m", "everyrank"],
     "pytest": ["-m", "pytest", "--color=no"],
-    # Left to itself, torchrun --standalone listens at the host's name, which may not resolve.
-    "torchrun": ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"],
+    "torchrun": ["-m", "everyrank._launch.torchrun"],
 }
 _OF_A_JOB = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_")
-_OF_A_LAUNCHER = ("TORCHELASTIC_", "PET_", "SLURM_", "OMPI_", "PMIX_")
+_OF_A_LAUNCHER = ("TORCHELASTIC_", "PET_", "SLURM_", "OMPI_", "PMI_", "PMIX_", "MPI_LOCAL")
+_OF_A_SCHEDULER = ("PBS_JOBID", "LSB_JOBID")
 
 
 def path(name: str) -> Path:
@@ -67,8 +67,8 @@ def run(command: str, folder: str | os.PathLike[str] | None = None, status: int 
     It runs in ``folder``, or else in an empty one. A word such as ``examples/train.py`` names that
     example. As in a shell, ``NAME=value`` at the start sets a variable, and ``2>&1`` at the end
     adds the standard error to the output. The command is no part of a job that this process may be
-    in, and its ranks talk over loopback. If it ends with another ``status``, the error holds its
-    output.
+    in, and listens on loopback alone, as a terminal's ``torchrun`` does not. If it ends with
+    another ``status``, the error holds its output.
     """
     if folder is None:
         with tempfile.TemporaryDirectory() as empty:
@@ -124,14 +124,20 @@ class _Command:
                 stderr=out if merged else err,
             )
         stack.enter_context(self.process)
-        stack.callback(self.process.terminate)  # Unlike a kill, this lets torchrun stop its ranks.
+        stack.callback(self.stop)
+
+    def stop(self) -> None:
+        if sys.platform == "win32" and self.process.poll() is None:
+            kill_rank(self.process.pid)  # There terminate is a kill, which would orphan the ranks.
+        self.process.terminate()  # Unlike a kill, this lets torchrun stop its ranks.
 
     def read(self, stream: str) -> str:
         return (self.logs / stream).read_text(encoding="utf-8", errors="replace")
 
 
 def _environment(logs: Path) -> dict[str, str]:
-    environ = {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_JOB + _OF_A_LAUNCHER)}
+    foreign = _OF_A_JOB + _OF_A_LAUNCHER + _OF_A_SCHEDULER
+    environ = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
     if interface := loopback_interface():
         environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     # Without PET_LOG_DIR, which is its --log-dir, torchrun leaves a folder behind at every run.

@@ -1,5 +1,6 @@
 """``everyrank.examples``, with which lessons show and run real files."""
 
+import contextlib
 import sys
 
 import psutil
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 from everyrank import examples, launch
+from everyrank._launch.processes import is_alive
+from everyrank._watch.channel import wait_until
 
 
 def test_a_command_runs_in_the_folder_and_outside_this_job(tmp_path, monkeypatch):
@@ -81,3 +84,18 @@ def test_one_failure_stops_the_other_commands(tmp_path):
     with pytest.raises(RuntimeError, match=r"(?s)status 1:.*ZeroDivisionError"):
         examples.run_together(commands)
     assert not psutil.pid_exists(int((tmp_path / "a/pid").read_text()))
+
+
+def test_on_windows_a_stopped_command_leaves_no_children(tmp_path, monkeypatch):
+    child = "import subprocess; p = subprocess.Popen(['sleep', '60'])"
+    commands = python_in_folders(
+        tmp_path,
+        a=f"{child}\npathlib.Path('pid').write_text(str(p.pid)); os.mkdir('up'); p.wait()",
+        b="while not os.path.exists('../a/up'): time.sleep(0.01)\n1 / 0",
+    )
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        examples.run_together(commands)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        orphan = psutil.Process(int((tmp_path / "a/pid").read_text()))
+        assert wait_until(lambda: not is_alive(orphan), 20)

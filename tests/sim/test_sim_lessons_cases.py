@@ -26,11 +26,9 @@ def run(on_sim, tmp_path):
 
 @pytest.mark.parametrize(("asked", "expected"), [("", "sim:0"), ("cpu", "cpu")])
 def test_a_setup_by_hand_stays_on_the_cpu_if_asked(run, asked, expected):
-    code = (ROOT / "examples/hello_ddp.py").read_text()
-    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    done = run(
-        "-c", code, **place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", EVERYRANK_DEVICE=asked
-    )
+    command = "torchrun --standalone --nproc-per-node 1 examples/hello_ddp.py"
+    code = f"from everyrank import examples; print(examples.run({command!r}))"
+    done = run("-c", code, EVERYRANK_DEVICE=asked)
     assert f"on {expected} " in done.stdout
 
 

@@ -1,0 +1,29 @@
+"""PyTorch's torchrun, with its own arguments, for a job that stays on this machine's loopback."""
+
+import os
+import sys
+
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing.errors import record
+
+from everyrank._launch import loopback
+from everyrank.accelerator import decide, uses_libuv
+
+
+def main() -> None:
+    loopback.confine_stores()
+    # Left to itself, torchrun sends its ranks to the host's name, which may not resolve.
+    args = run.parse_args(["--local-addr=127.0.0.1", *sys.argv[1:]])
+    if os.environ.get("EVERYRANK_DEVICE") == "cpu":  # A plain script doesn't read that.
+        os.environ.update(decide(None).mask)
+    # As a rule the ranks only connect to torchrun's store, and can run as they are.
+    rank_0_serves = os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1"
+    if (rank_0_serves or not uses_libuv()) and not (args.no_python or args.run_path):
+        program = ["-m", args.training_script] if args.module else [args.training_script]
+        args.training_script_args = [*program, *args.training_script_args]
+        args.module, args.training_script = True, loopback.__name__
+    run.run(args)
+
+
+if __name__ == "__main__":
+    record(main)()
