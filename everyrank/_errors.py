@@ -1,5 +1,6 @@
 """The exceptions that ``launch`` raises, and how to know one that only follows from another."""
 
+import itertools
 import os
 import re
 import traceback
@@ -12,7 +13,20 @@ _PEER_GONE = re.compile(
 )
 
 
-class RankError(RuntimeError):
+class _Explained(RuntimeError):
+    """An error whose message says all, and which our own frames would only push off the screen."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback."""
+        lines = "".join(traceback.format_exception_only(self)).splitlines()
+        package = os.path.dirname(__file__) + os.sep
+        frames = traceback.extract_tb(self.__traceback__)
+        if callers := list(itertools.takewhile(lambda f: package not in f.filename, frames)):
+            lines += ["", f"Launched by line {callers[-1].lineno}: {callers[-1].line}"]
+        return lines
+
+
+class RankError(_Explained):
     """A rank raised an exception, exited or crashed.
 
     The message holds that rank's traceback. The exception itself, if it can be pickled, is this
@@ -38,7 +52,7 @@ class RankError(RuntimeError):
         return type(self), (str(self), self.rank, self.raised, self.reason)
 
 
-class DeadlockError(RuntimeError):
+class DeadlockError(_Explained):
     """The ranks can no longer make progress, or their calls don't match.
 
     The message says where each rank is, where they first disagree, and the likely cause.
