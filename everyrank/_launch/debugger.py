@@ -1,6 +1,8 @@
 """pdb in a rank, at the caller's prompt. See ``terminal`` for the caller's half."""
 
 import io
+import linecache
+import os
 import pdb
 import sys
 import traceback
@@ -11,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from everyrank._launch.failures import is_ours
 from everyrank._launch.terminal import Answer, Prompt
 from everyrank._watch.channel import FolderChannel, wait_until
 
@@ -59,6 +62,8 @@ class Debugger:
             wait_until(lambda: channel.has(key))
 
     def post_mortem(self, error: BaseException) -> None:
+        if error.__traceback__ is None:
+            raise RuntimeError("There is nothing to debug: the error came before your code ran.")
         debugger = _Pdb(self)
         debugger.message("".join(traceback.format_exception_only(error)).rstrip())
         debugger.reset()
@@ -73,6 +78,36 @@ class _Pdb(pdb.Pdb):
         ours = ["everyrank._*", "contextlib"]
         super().__init__(stdin=streams, stdout=streams, skip=ours, nosigint=True, readrc=False)
         self.prompt, self.resumed, self.owner = "", resumed, owner
+        self.outermost: FrameType | None = None
+
+    def canonic(self, filename: str) -> str:
+        """A name such as ``Cell In[3]`` is no path, and only it leads to the cell's lines."""
+        if filename in linecache.cache and not os.path.exists(filename):
+            return filename
+        return super().canonic(filename)
+
+    def get_stack(
+        self, f: FrameType | None, t: TracebackType | None
+    ) -> tuple[list[tuple[FrameType, int]], int]:
+        """Begin at the reader's outermost frame."""
+        stack, current = super().get_stack(f, t)
+        ours = [index for index, (frame, _) in enumerate(stack[:current]) if is_ours(frame)]
+        start = ours[-1] + 1 if ours else 0
+        return stack[start:], current - start
+
+    def set_trace(self, frame: FrameType | None = None) -> None:
+        self.outermost = frame
+        while self.outermost and (outer := self.outermost.f_back) and not is_ours(outer):
+            self.outermost = outer
+        super().set_trace(frame)
+
+    def dispatch_return(self, frame: FrameType, arg: Any) -> Any:
+        """After the reader's code, don't step into what sends its result, or trace later cells."""
+        try:
+            return super().dispatch_return(frame, arg)
+        finally:
+            if frame is self.outermost:
+                sys.settrace(None)
 
     def interaction(self, frame: FrameType | None, traceback: TracebackType | None) -> None:
         """The turn passes whenever a rank moves on: its next line may need the others."""

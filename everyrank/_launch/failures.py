@@ -7,7 +7,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from everyrank._errors import RankError, follows_from_a_peer
 from everyrank._watch import sites
@@ -46,9 +46,13 @@ class Failure:
         return RankError(reword(report), self.rank, self.raised, self.reason)
 
 
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((*_MACHINERY, ast.__file__))
+
+
 def own_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((*_MACHINERY, ast.__file__)):
+    while frames and is_ours(frames.tb_frame):
         frames = frames.tb_next
     return frames
 
