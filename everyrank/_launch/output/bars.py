@@ -6,8 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
+from everyrank._imports import after_import
 from everyrank._launch.cells import in_notebook
 
 # Where nothing can be redrawn, as in a log, a bar gets a line this often, and at its end.
@@ -48,6 +50,14 @@ def send_bars(tqdm: Any, send: Callable[..., None], redraws: bool) -> None:
         create(*call.args, **call.kwargs)
 
     tqdm.__init__ = create_sending
+    after_import("tqdm.notebook", _without_widgets)
+
+
+def _without_widgets(notebook: ModuleType) -> None:
+    """A widget needs a kernel, so a rank gets the plain bar under its names."""
+    from tqdm.std import tqdm, trange
+
+    vars(notebook).update(tqdm=tqdm, tqdm_notebook=tqdm, trange=trange, tnrange=trange)
 
 
 def can_redraw() -> bool:

@@ -19,7 +19,8 @@ def send_displays(sender: Callable[..., None]) -> None:
     global send
     send = sender
     vars(builtins)["display"] = display
-    after_import("IPython.core.display_functions", _take_over)
+    for module in ("IPython.core.display_functions", "IPython.core.display"):  # The second in 7.
+        after_import(module, _take_over)
 
 
 def _take_over(functions: ModuleType) -> None:
@@ -30,21 +31,25 @@ def _take_over(functions: ModuleType) -> None:
 def display(*objects: Any, raw: bool = False, display_id: Any = None, **options: Any) -> Any:
     assert send is not None
     name = uuid.uuid4().hex if display_id is True else display_id
+    update = bool(options.get("update"))
     for each in objects:
         data, metadata = (each, {}) if raw else formats(each)
         metadata |= options.get("metadata") or {}
-        send(
-            "display", data=as_text(data), metadata=metadata, name=name, update="update" in options
-        )
-    if name is None or options.get("update"):
+        send("display", data=as_text(data), metadata=metadata, name=name, update=update)
+    if name is None or update:
         return None
     from IPython.display import DisplayHandle
 
     return DisplayHandle(name)
 
 
+def is_figure(value: Any) -> bool:
+    figure = sys.modules.get("matplotlib.figure")
+    return figure is not None and isinstance(value, figure.Figure)
+
+
 def formats(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    if (figure := sys.modules.get("matplotlib.figure")) and isinstance(value, figure.Figure):
+    if is_figure(value):
         value.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
         return {"image/png": png.getvalue(), "text/plain": repr(value)}, {}
     if not any(name.startswith("_repr_") for name in dir(type(value))):
