@@ -1,6 +1,10 @@
 """``%%ranks`` and ``%ranks``, for IPython and Jupyter."""
 
 import argparse
+import ast
+import itertools
+import pickle
+import re
 import shlex
 import sys
 from typing import Any, NoReturn
@@ -10,8 +14,9 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
 from everyrank._errors import DeadlockError, RankError
-from everyrank._launch import namespace
-from everyrank._launch.cells import without_traceback
+from everyrank._launch import agreement, namespace
+from everyrank._launch.cells import needs_a_kernel, without_traceback
+from everyrank._launch.namespace import Shown
 from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
 from everyrank._watch.judge.phrases import name_ranks
@@ -63,7 +68,7 @@ class RankMagics(Magics):
                 self._command(" ".join(words))
             else:
                 self._cell(_parser().parse_args(words), cell)
-        except (RankError, DeadlockError) as error:
+        except (RankError, DeadlockError, pickle.PickleError) as error:
             raise without_traceback(error) from None
 
     def _command(self, word: str) -> None:
@@ -76,8 +81,13 @@ class RankMagics(Magics):
             print("There are no ranks. Start some with %%ranks 2.")
         elif word == "stop":
             self.stop()
-        elif word:
-            getattr(self.session, word)()
+        elif word == "restart":
+            self.session.restart()
+        elif word == "debug":
+            try:
+                self.session.debug()
+            except RuntimeError as error:
+                raise UsageError(str(error)) from None
         else:
             print(f"There are {self.session.world_size} ranks.")
 
@@ -90,16 +100,15 @@ class RankMagics(Magics):
         variables = self.shell.user_ns
         if missing := [name for name in options.given if name not in variables]:
             raise UsageError(f"--in {missing[0]}: the notebook has no such variable.")
-        # The counter has moved on by now. The empty line stands for the one with %%ranks.
-        source, name = f"\n{cell}", f"Cell In[{self.shell.execution_count - 1}]"
+        source, name = _plain_python(cell), f"Cell In[{self.shell.displayhook.prompt_count}]"
         session = self._session(options)
         if options.on and not set(options.on) <= set(range(session.world_size)):
             raise UsageError(f"--on takes ranks from 0 to {session.world_size - 1}.")
         chosen = sorted(set(options.on or range(session.world_size)))
         if given := {each: variables[each] for each in options.given}:
             session._call(Call(namespace.assign, (given,), given), chosen)
-        results = session._call(Call(namespace.run_cell, (source, name)), chosen)
-        _show(dict(zip(chosen, results, strict=True)))
+        results = session._call(Call(namespace.run_cell, (source, name, len(chosen) > 1)), chosen)
+        _show(session, dict(zip(chosen, results, strict=True)))
         for each in options.out:
             variables[each] = session._call(Call(namespace.look_up, (each,)), chosen)
 
@@ -122,19 +131,46 @@ class RankMagics(Magics):
         return new
 
 
-def _show(results: dict[int, Any]) -> None:
-    alike: list[tuple[Any, list[int]]] = []
-    for rank, looks in results.items():
-        if (same := next((ranks for each, ranks in alike if each == looks), None)) is None:
-            alike.append((looks, same := []))
-        same.append(rank)
-    for looks, ranks in alike:
-        if looks is None:
+def _plain_python(cell: str) -> str:
+    """Return the cell without ``%matplotlib inline``, which holds anyway. Refuse other magics."""
+    lines = ["", *cell.split("\n")]  # The empty line stands for the one with %%ranks.
+    while True:
+        try:
+            ast.parse(source := "\n".join(lines))
+        except SyntaxError as error:  # So the line is in no string.
+            number = min(error.lineno or 1, len(lines)) - 1
+            line = lines[number].strip()
+            if line.partition("#")[0].split() == ["%matplotlib", "inline"]:
+                lines[number] = lines[number].replace(line, "pass")
+                continue
+            if re.match(r"(\w+ *= *)?(%+[a-z]|!)", line):
+                raise UsageError(needs_a_kernel(f"`{line}`")) from None
+        return source
+
+
+def _show(session: Session, results: dict[int, Shown | None]) -> None:
+    """Show each value once, with the ranks that are known to hold it."""
+    groups: list[tuple[Shown, list[int]]] = []
+    for rank, shown in results.items():
+        if shown is None:
             continue
-        (data, metadata), label = looks, f"{name_ranks(ranks).capitalize()}:"
+        if shown.digests and (same := [ranks for each, ranks in groups if each == shown]):
+            same[0].append(rank)
+        else:
+            groups.append((shown, [rank]))
+    for (data, metadata, _), ranks in groups:
+        label = f"{name_ranks(ranks).capitalize()}:"
         if data.keys() == {"text/plain"}:
             gap = "\n" if "\n" in data["text/plain"] else " "
             data = {"text/plain": label + gap + data["text/plain"]}
         else:
             print(label, flush=True)
         display(data, raw=True, metadata=metadata)
+    for (one, ranks), (other, others) in itertools.combinations(groups, 2):
+        if one[:2] == other[:2] and one.digests and other.digests:
+            pair = [ranks[0], others[0]]
+            index = agreement.first_difference(one.digests, other.digests)
+            parts = session._call(Call(namespace.part_of_shown, (index,)), pair)
+            where = agreement.describe(*parts)
+            print(f"{name_ranks(pair).capitalize()} look alike, but first differ {where}")
+            break

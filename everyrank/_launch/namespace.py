@@ -3,41 +3,62 @@
 import ast
 import linecache
 import sys
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
+from everyrank._launch import agreement
 from everyrank._launch.output import displays
+
+_LAST = "<last expression>"
+_shown: Any = None
+"""The last cell's value, until the next cell, in case the caller asks where it differs."""
+
+
+class Shown(NamedTuple):
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    digests: list[bytes] | None
 
 
 def _variables() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
-def compile_cell(source: str, name: str) -> tuple[Any, Any]:
-    """Return the code of the statements, and of the last expression if there is one to show."""
-    tree, last = ast.parse(source, name), None
-    if tree.body and isinstance(tree.body[-1], ast.Expr) and not source.rstrip().endswith(";"):
-        last = compile(ast.Expression(tree.body[-1].value), name, "eval", dont_inherit=True)
-        tree.body.pop()
-    return compile(tree, name, "exec", dont_inherit=True), last
+def compile_cell(source: str, name: str) -> CodeType:
+    """The code stores its last expression. It is one piece, so that a debugger sees one frame."""
+    tree = ast.parse(source, name)
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr) and source.rstrip()[-1] != ";":
+        stored = ast.Assign([ast.Name(_LAST, ast.Store())], last.value)
+        tree.body[-1] = ast.fix_missing_locations(ast.copy_location(stored, last))
+    return compile(tree, name, "exec", dont_inherit=True)
 
 
 def evaluate(source: str, name: str) -> Any:
     linecache.cache[name] = (len(source), None, f"{source}\n".splitlines(keepends=True), name)
-    statements, last = compile_cell(source, name)
-    exec(statements, _variables())
-    return None if last is None else eval(last, _variables())
+    exec(compile_cell(source, name), _variables())
+    return _variables().pop(_LAST, None)
 
 
-def run_cell(source: str, name: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """Return how the last expression looks. The value itself may be large, or tied to the rank."""
+def run_cell(source: str, name: str, compared: bool) -> Shown | None:
+    """Describe the last expression. The value itself may be large, or tied to the rank."""
+    global _shown
+    _shown = None
     try:
-        value = evaluate(source, name)
-        looks = None if value is None else displays.formats(value)
-        if (pyplot := sys.modules.get("matplotlib.pyplot")) and isinstance(value, pyplot.Figure):
-            pyplot.close(value)  # Or it would be shown twice.
+        if (value := evaluate(source, name)) is None:
+            return None
+        data, metadata = displays.formats(value)
+        if displays.is_figure(value):
+            if pyplot := sys.modules.get("matplotlib.pyplot"):
+                pyplot.close(value)  # Or it would be shown twice.
+            value = None  # Its picture is all that there is to compare.
     finally:
         displays.show_open_figures()
-    return looks and (displays.as_text(looks[0]), looks[1])
+    _shown = value
+    return Shown(displays.as_text(data), metadata, agreement.digests(value) if compared else None)
+
+
+def part_of_shown(index: int) -> agreement.Part:
+    return agreement.part(_shown, index)
 
 
 def assign(values: dict[str, Any]) -> None:

@@ -87,6 +87,33 @@ def test_the_last_expression_is_shown_once_for_ranks_that_agree(notebook):
     assert grown.endswith("old ranks have ended.\nRank 0: False\nRanks 1 and 2: True\n")
 
 
+def test_values_that_only_look_alike_are_shown_apart_with_where_they_differ(notebook):
+    text = notebook.run("%%ranks\nbig = torch.zeros(2000); big[1000] = rank; big")
+    zeros = "tensor([0., 0., 0.,  ..., 0., 0., 0.])"
+    assert text.splitlines() == [
+        f"Rank 0: {zeros}",
+        f"Rank 1: {zeros}",
+        "Ranks 0 and 1 look alike, but first differ at [1000]: 0.0 and 1.0",
+    ]
+    assert notebook.run("%%ranks\ndist.all_reduce(big); big") == f"Ranks 0 and 1: {zeros}\n"
+    notebook.run("%%ranks\nclass Closed:\n    __reduce_ex__, __repr__ = None, lambda self: 'same'")
+    assert notebook.run("%%ranks\nClosed()") == "Rank 0: same\nRank 1: same\n"
+
+
+def test_a_models_weights_decide_whether_ranks_agree_on_it(notebook):
+    made = "%%ranks\ntorch.manual_seed(rank); model = torch.nn.Linear(2, 2); model"
+    assert "first differ at .weight[0, 0]: " in notebook.run(made)
+    wrapped = notebook.run("%%ranks\ntorch.nn.parallel.DistributedDataParallel(model)")
+    assert wrapped.startswith("Ranks 0 and 1:\nDistributedDataParallel(")
+    sharded = "%%ranks\nfrom torch.distributed.fsdp import fully_shard\nfully_shard(model)"
+    assert "first differ at .weight.to_local()[0, 0]: " in notebook.run(sharded)
+
+
+def test_a_shown_value_is_let_go_before_the_next_cell(notebook):
+    notebook.run("%%ranks\nimport weakref; t = [torch.ones(1)]; gone = weakref.ref(t[0]); t.pop()")
+    assert notebook.run("%%ranks\ngone() is None") == "Ranks 0 and 1: True\n"
+
+
 def test_values_go_in_and_out_and_a_restart_forgets(notebook):
     notebook.run("scale = 3")
     notebook.run("%%ranks --in scale --out y\ny = torch.tensor(scale * rank)")
@@ -121,6 +148,42 @@ def test_errors_name_the_cell_and_none_of_our_files(notebook):
     text = notebook.run("%%ranks\nif rank == 0:\n    dist.barrier()")
     assert f"Cell In[{notebook.number}]" in text and "variables are lost" in text
     assert notebook.run("%%ranks\n1").endswith("Ranks 0 and 1: 1\n")
+
+
+def test_a_launchs_error_begins_with_its_explanation(notebook):
+    text = notebook.run("""
+        def lonely():
+            if dist.get_rank() == 0: dist.barrier()
+        launch(lonely)
+    """)
+    assert text.startswith("everyrank.DeadlockError: ") and f"Cell In[{notebook.number}]" in text
+    assert text.endswith("Launched by line 3: launch(lonely)") and "_launch" not in text
+    notebook.run("def divide():\n    return 1 / dist.get_rank()")
+    text = notebook.run("launch(divide)")
+    assert text.startswith("everyrank.RankError: Rank 0 of 2 raised ZeroDivisionError")
+    assert f"Cell In[{notebook.number - 1}], line 2, in divide\n    return 1 / dist" in text
+    assert "_launch" not in text
+
+
+def test_a_variable_that_cannot_be_sent_is_one_line(notebook):
+    notebook.run("import threading; lock = threading.Lock()")
+    [line] = notebook.run("%%ranks --in lock\npass").splitlines()
+    assert "Can't send lock" in line
+
+
+def test_matplotlib_inline_is_accepted_and_other_magics_get_one_line(notebook):
+    cell = '%%ranks --on 0\n%matplotlib inline\nprint("""\n%time""")\n1 / 0'
+    assert notebook.run(cell).startswith("\n%time\n")
+    assert f"Cell In[{notebook.number}], line 5" in notebook.outputs[-1]["text"]
+    for magic in ("%time x = 1", "files = !ls", "%matplotlib widget"):
+        [line] = notebook.run(f"%%ranks\nprint('ran')\n{magic}").splitlines()
+        assert magic in line and "plain Python" in line
+
+
+def test_magics_in_a_launched_function(notebook):
+    inside = "def f():\n    {}\n    return 7\nlaunch(f)"
+    assert notebook.run(inside.format("%matplotlib inline")) == "[7, 7]\n"
+    assert "plain Python" in notebook.run(inside.format("!ls")).splitlines()[0]
 
 
 def test_a_recording_spans_cells(notebook):
@@ -159,10 +222,23 @@ def test_figures_and_displays_appear_by_rank(notebook):
     assert sum("image/png" in each for each in notebook.outputs) == 1
 
 
-def test_each_rank_has_one_bar_in_order_with_its_prints(notebook):
-    lines = notebook.run("""
+def test_a_figure_that_a_launch_leaves_open_is_shown_once(notebook):
+    notebook.run("""
+        def draw():
+            import matplotlib.pyplot as plt
+            plt.plot([0, dist.get_rank()])
+            return plt.gcf()
+        returned = launch(draw)
+    """)
+    kinds = ["image" if "image/png" in each else each["text"] for each in notebook.outputs]
+    assert "".join(kinds) in ("Rank 0:\nimageRank 1:\nimage", "Rank 1:\nimageRank 0:\nimage")
+
+
+@pytest.mark.parametrize("module", ["tqdm.auto", "tqdm.notebook"])
+def test_each_rank_has_one_bar_in_order_with_its_prints(notebook, module):
+    lines = notebook.run(f"""
         %%ranks
-        from tqdm.auto import tqdm
+        from {module} import tqdm
         print("start", rank)
         for _ in tqdm(range(5), mininterval=0):
             dist.barrier()
@@ -172,6 +248,12 @@ def test_each_rank_has_one_bar_in_order_with_its_prints(notebook):
     for rank in "01":
         start, bar, end = (line for line in lines if line[-1] == rank or f"Rank {rank}" in line)
         assert (start, end) == (f"start {rank}", f"end {rank}") and "5/5" in bar
+
+
+def test_a_widget_bar_that_the_notebook_imported_works_in_a_launch(notebook):
+    notebook.run("from tqdm.notebook import tqdm, trange")
+    text = notebook.run("launch(lambda: sum(tqdm(range(3))) + sum(trange(4)), world_size=1)")
+    assert "3/3" in text and "4/4" in text and text.endswith("[9]\n")
 
 
 def test_logging_follows_the_notebook(notebook):
@@ -219,6 +301,30 @@ def test_ranks_take_turns_at_a_breakpoint(notebook):
     assert "\n40\n" in text and "\n41\n" in text and text.endswith("Rank 0: 140\nRank 1: 141\n")
 
 
+def test_the_debugger_knows_a_cells_lines_and_shows_none_of_ours(notebook):
+    cell = "%%ranks --on 0\nbreakpoint()\na = 1\nb = 2\nc = 3\na + b + c"
+    text = notebook.run(cell, ["n", "b 6", "c", "w", "up", "c"])
+    name = f"Cell In[{notebook.number}]"
+    assert "-> a = 1" in text and f"Breakpoint 1 at {name}:6" in text
+    assert text.count(f"> {name}(6)<module>()\n-> a + b + c") == 2 and "Oldest frame" in text
+    assert ".py" not in text and text.endswith("Rank 0: 6\n")
+    assert notebook.run("%%ranks\nimport sys; sys.gettrace() is None") == "Ranks 0 and 1: True\n"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%ranks --on 0\nbreakpoint()\nx = 1\nx",
+        "def f():\n    breakpoint()\n    return 1\nlaunch(f, world_size=1)",
+    ],
+    ids=["ranks", "launch"],
+)
+def test_stepping_past_the_readers_last_line_ends_the_debugger(notebook, cell):
+    text = notebook.run(cell, ["w", *["n"] * 9, "c"])
+    assert len(notebook.prompts) <= 5 and text.endswith(("Rank 0: 1\n", "[1]\n"))
+    assert "_launch" not in text and "torch" not in text
+
+
 @pytest.mark.parametrize("stop", ["dist.breakpoint(1)", "dist.get_rank() and breakpoint()"])
 def test_the_others_wait_without_being_accused_or_timed_out(notebook, stop):
     def slowly():
@@ -243,7 +349,11 @@ def test_a_post_mortem_is_on_the_rank_that_raised(notebook):
     text = notebook.run("%ranks debug", ["p n, rank", "q"])
     assert notebook.prompts == ["(Pdb, rank 1) "] * 2 and "(0, 1)" in text
     assert notebook.run("%%ranks\nf(2)") == "Ranks 0 and 1: 0.5\n"
-    assert "nothing to debug" in notebook.run("%ranks debug")
+    assert "-> def f(n): return 1 / n" in text
+    for cell in ("pass", "rank +"):
+        notebook.run(f"%%ranks\n{cell}")
+        [line] = notebook.run("%ranks debug").splitlines()
+        assert "nothing to debug" in line
     source = "launch(lambda n=7: n / dist.get_rank(), debug=True)"
     text = notebook.run(source, ["p n * 6", "c"])
     assert notebook.prompts == ["(Pdb, rank 0) "] * 2 and "\n42\n" in text and "RankError" in text
