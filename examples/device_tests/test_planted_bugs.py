@@ -5,6 +5,8 @@ In this folder: pytest -v --tb=no test_planted_bugs.py
 
 import time
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -102,13 +104,21 @@ def test_fake_values_are_wrong(fake_group: None) -> None:
         check_centred("no bug")
 
 
-@each_bug
-def test_two_threads(bug: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    from torch.testing._internal.common_distributed import spawn_threads_and_init_comms
+@pytest.fixture
+def threads(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    """Supply what the threaded group needs, and some builds of PyTorch lack."""
     from torch.testing._internal.distributed.multi_threaded_pg import ThreadLocalWorld
 
     if not hasattr(ThreadLocalWorld, "comms"):  # PyTorch 2.11 needs it to tidy up.
         monkeypatch.setattr(ThreadLocalWorld, "comms", [], raising=False)
+    if not hasattr(dist, "HashStore"):  # On Windows, the threads meet at a file.
+        store = partial(dist.FileStore, str(tmp_path / "store"))
+        monkeypatch.setattr(dist, "HashStore", store, raising=False)
+
+
+@each_bug
+def test_two_threads(bug: str, threads: None) -> None:
+    from torch.testing._internal.common_distributed import spawn_threads_and_init_comms
 
     @spawn_threads_and_init_comms(world_size=2)
     def on_threads(self: None) -> None:  # The decorator expects a method.

@@ -1,6 +1,7 @@
 """What must hold for the course's real lessons."""
 
 import ast
+import inspect
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ import textwrap
 import nbformat
 import pytest
 
+from everyrank import check
 from everyrank._lessons import ROOT, all_lessons, find_lesson
 from tools import ENVIRONMENT
 from tools.exercises import trials, wrong_answers
@@ -110,13 +112,18 @@ def run(folder, *arguments):
     return stdout
 
 
-def most_ranks(source):
-    """Return the largest ``world_size=`` that is a number, or a constant of the lesson."""
+def numbers(words, source):
+    """Return the values of those words that are numbers, or constants of the lesson."""
     constants = {}
-    for names, values in re.findall(r"(?m)^([A-Z_, ]+) = ([\d, ]+)(?:#.*)?$", source):
+    for names, values in re.findall(r"(?m)^([A-Z_, ]+) = ([\d., ]+)(?:#.*)?$", source):
         constants |= dict(zip(names.split(", "), values.split(", "), strict=False))
-    sizes = [constants.get(word, word).strip() for word in re.findall(r"world_size=(\w+)", source)]
-    return max([2, *map(int, filter(str.isdigit, sizes))])
+    texts = [constants.get(word, word).strip() for word in words]
+    return [int(text) for text in texts if text.isdigit()]
+
+
+def most_ranks(source):
+    """Return the largest ``world_size=``. An open exercise gets no further than its first."""
+    return max([2, *numbers(re.findall(r"world_size=\(?(\w+)", source), source)])
 
 
 # Each takes as long as its notebook, so `make test` tries one and `make test-slow` the rest.
@@ -156,6 +163,29 @@ def test_a_lesson_has_a_figure_and_an_exercise(name):
     outputs = [output for cell in cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert trials(cells)
+
+
+def sizes_checked(source):
+    """Return the numbers of ranks of each call of ``check``."""
+    default = inspect.signature(check).parameters["world_size"].default
+    return [
+        numbers(re.findall(r"\w+", given), source) if given else list(default)
+        for given in re.findall(r"(?m)^ *check\(.*?(?:world_size=(.*))?\)$", source)
+    ]
+
+
+def test_the_search_for_sizes():
+    source = "N = 4\ncheck(f)\ncheck(f, world_size=N)\n  check(f, x, world_size=(N, 3))"
+    assert sizes_checked(source) == [[2, 3], [4], [4, 3]]
+
+
+@pytest.mark.parametrize("name", all_lessons())
+def test_an_exercise_is_tried_on_several_numbers_of_ranks(name):
+    [sizes] = sizes_checked(find_lesson(name).read())
+    assert len(set(sizes)) > 1
+    powers_of_two = {size.bit_count() == 1 for size in sizes}
+    # The butterfly is defined for powers of two alone.
+    assert powers_of_two == ({True} if name == "ring_all_reduce" else {True, False})
 
 
 @pytest.mark.parametrize("name", all_lessons())

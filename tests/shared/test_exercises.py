@@ -1,10 +1,13 @@
 """What ``check`` tells the reader, and what the build demands of an exercise."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch.distributed as dist
 from nbformat import v4
 
-from everyrank import check
+from everyrank import DeadlockError, _exercises, check
+from everyrank._errors import NoRoomError
 from everyrank._lessons import LessonError
 from tools import exercises
 
@@ -18,6 +21,11 @@ def wrong_on_rank_1():
         raise AssertionError("the sum is 2, not 3")
 
 
+def wrong_on_rank_2():
+    if dist.get_rank() == 2:
+        raise AssertionError("no")
+
+
 def unsupported():
     raise NotImplementedError("no such kernel")
 
@@ -29,12 +37,63 @@ def unsupported():
         (wrong_on_rank_1, "Not yet. On rank 1 of 2: the sum is 2, not 3"),
         (unsupported, "Not yet. Rank"),
         (lambda: dist.get_rank() and dist.barrier(), "Not yet. The ranks can no longer"),
-        (dist.barrier, "Solved"),
+        (
+            wrong_on_rank_2,
+            "Not yet. The check passes on 2 ranks, but not on 3. On rank 2 of 3: no",
+        ),
+        (dist.barrier, "Solved: the check passes on 2 and 3 ranks."),
     ],
 )
 def test_the_verdict(test, start, capsys):
     check(test)
     assert capsys.readouterr().out.startswith(start)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Note the sizes that are launched, and raise the error that is filed under one."""
+
+    def launch(test, *args, world_size, timeout):
+        seen.sizes.append(world_size)
+        if world_size in seen.errors:
+            raise seen.errors[world_size]
+
+    seen = SimpleNamespace(sizes=[], errors={})
+    monkeypatch.setattr(_exercises, "launch", launch)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("world_size", "tried", "printed"),
+    [
+        (3, [3], "Solved: the check passes on 3 ranks.\n"),
+        (1, [1], "Solved: the check passes on 1 rank.\n"),
+        ([4, 2, 4, 3], [4, 2, 3], "Solved: the check passes on 2, 3 and 4 ranks.\n"),
+        ((5, 2), [5], "Not yet. Stuck.\n"),
+        ((2, 5, 3), [2, 5], "Not yet. The check passes on 2 ranks, but not on 5. Stuck.\n"),
+    ],
+)
+def test_sizes_are_tried_in_order_until_one_fails(world_size, tried, printed, launches, capsys):
+    launches.errors[5] = DeadlockError("Stuck.")
+    check(int, world_size=world_size)
+    assert (launches.sizes, capsys.readouterr().out) == (tried, printed)
+
+
+def test_an_answer_is_not_solved_if_a_size_cannot_be_run(launches, capsys):
+    launches.errors[8] = NoRoomError(8, "needs more memory.")
+    check(int, world_size=(4, 8))
+    printed = capsys.readouterr().out
+    assert printed.startswith("Right so far: the check passes on 4 ranks, but can't be run on 8.")
+    assert "needs more memory" in printed
+    with pytest.raises(NoRoomError):
+        check(int, world_size=(8, 4))
+
+
+@pytest.mark.parametrize("world_size", [(), (2, 0), (2, 2.5), "23", None])
+def test_bad_sizes_are_refused_before_anything_runs(world_size, launches):
+    with pytest.raises((TypeError, ValueError), match="world_size"):
+        check(int, world_size=world_size)
+    assert not launches.sizes
 
 
 @pytest.mark.parametrize("printed", ["Solved", "", "Not yet. Rank 0 of 2 raised NameError: x"])

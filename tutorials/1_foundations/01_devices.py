@@ -218,8 +218,8 @@ figures.show(
 examples.show("hello_ddp.py", "setup")
 
 # %%
-# 1. **Choose** the accelerator, if there is one for each rank on this machine. Otherwise the ranks
-#    share the CPU, and have nothing to bind.
+# 1. **Choose** the accelerator, if there is one for each rank on this machine and PyTorch has a
+#    backend for it. Otherwise the ranks share the CPU, and have nothing to bind.
 # 2. **Bind** before anything else touches the accelerator. A process's first use of a GPU opens a
 #    *context* there, the driver's state for that process, which takes up memory until the process
 #    ends. Whatever runs before the binding opens one on device 0, from every rank. The symptom is a
@@ -272,6 +272,10 @@ for line in totals:
     print(line)
 
 # %%
+# If that command stalls in your terminal, the machine's name may not resolve: add
+# ``--local-addr 127.0.0.1``, as ``examples.run`` does. ``examples.run`` also keeps the job on
+# loopback, where ``torchrun`` listens on every interface. On Windows, type it under WSL.
+#
 # The helper
 # ----------
 # You need not write ``setup`` again. The course's helper, ``everyrank/accelerator.py``, is one file
@@ -316,11 +320,11 @@ def find_local_rank(machine: int) -> int:
 
 # %%
 # ``check`` runs a test on real ranks, and says what is wrong and on which rank. This test places
-# four ranks on two machines in three ways.
+# three ranks, and then four, on two machines in three ways.
 
 
 def test_find_local_rank() -> None:
-    rank = dist.get_rank()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     cases = [
         ([0, 0, 1, 1], [0, 1, 0, 1]),  # Each rank's machine, and each rank's local rank.
         ([0, 1, 0, 1], [0, 0, 1, 1]),
@@ -328,10 +332,10 @@ def test_find_local_rank() -> None:
     ]
     for machines, local_ranks in cases:
         found, wanted = find_local_rank(machines[rank]), local_ranks[rank]
-        assert found == wanted, f"with machines {machines}, the local rank is {wanted}, not {found}"
+        assert found == wanted, f"on machines {machines[:ranks]}, it is {wanted}, not {found}"
 
 
-check(test_find_local_rank, world_size=4)
+check(test_find_local_rank, world_size=(3, 4))
 
 # %%
 # .. dropdown:: Solution

@@ -142,8 +142,22 @@ demonstrate(all_gather, pieces, [torch.cat(pieces)] * N, "All-gather: every rank
 
 # %%
 # The suffix ``_single`` means that the pieces lie in a single tensor. ``dist.all_gather`` takes a
-# list of them, and the next two collectives have both forms as well.
-#
+# list of them, and the next two collectives have both forms as well. Make that list in a loop, as
+# ``gather`` did: ``[tensor] * N`` holds one tensor ``N`` times, so the pieces overwrite each other.
+# ``launch`` refuses such a list, unless ``explain=False`` leaves PyTorch to itself.
+
+
+def all_gather_into_one_slot() -> list[float]:
+    slots = [torch.zeros(1, device=current_device())] * N
+    dist.all_gather(slots, mine(pieces))
+    return torch.cat(slots).tolist()
+
+
+overwritten = launch(all_gather_into_one_slot, world_size=N, explain=False)[0]
+assert len(set(overwritten)) == 1
+print(f"No error, and {overwritten} in place of {torch.cat(pieces).tolist()}")
+
+# %%
 # **Reduce-scatter** adds the tensors up, and leaves each rank with one shard of the sum.
 
 
@@ -384,22 +398,23 @@ def sharded_softmax(shard: Tensor) -> Tensor:
 
 # %%
 # The check compares with ``softmax`` in one process, on large scores that are close together and
-# then far apart. It also records what you send.
+# then far apart, on three ranks and on two. It also records what you send.
 
 
 def test_sharded_softmax() -> None:
+    ranks = dist.get_world_size()
     for spread in (1, 100):
         scores = 1000 + spread * torch.tensor([0.0, 2, 1, 5, 3, 4])
         with record() as timeline:
-            got = sharded_softmax(mine(scores.chunk(N)))
-        wanted = mine(scores.softmax(dim=0).chunk(N))
+            got = sharded_softmax(mine(scores.chunk(ranks)))
+        wanted = mine(scores.softmax(dim=0).chunk(ranks))
         assert got.isfinite().all(), "the result isn't finite: did exp overflow, or underflow?"
         assert torch.allclose(got, wanted), f"got {got.cpu()} in place of {wanted.cpu()}"
         largest = max(call.bytes for call in timeline.collectives())
         assert largest < scores.nbytes, "one of your collectives is as large as the whole vector"
 
 
-check(test_sharded_softmax, world_size=3)
+check(test_sharded_softmax, world_size=(N, 2))
 
 # %%
 # .. dropdown:: Solution

@@ -387,16 +387,17 @@ def broadcast_object(obj: Any, src: int) -> Any:
 
 
 # %%
-# The check sends objects of different sizes, from different ranks.
+# The check sends objects of different sizes, from different ranks, in jobs of two and of three.
 
 
 def test_broadcast_object() -> None:
-    for src, obj in [(2, Config(0.1, seed=7)), (0, list(range(1000))), (1, 0)]:
+    last = dist.get_world_size() - 1
+    for src, obj in [(last, Config(0.1, seed=7)), (0, list(range(1000))), (1, 0)]:
         arrived = broadcast_object(obj if dist.get_rank() == src else None, src)
         assert arrived == obj, f"rank {src} sent {obj!r:.40}, but this rank got {arrived!r:.40}"
 
 
-check(test_broadcast_object, world_size=3)
+check(test_broadcast_object)
 
 # %%
 # .. dropdown:: Solution

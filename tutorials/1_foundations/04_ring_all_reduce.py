@@ -388,11 +388,12 @@ def butterfly_all_reduce(x: torch.Tensor, swap: Callable[..., None] = exchange) 
 
 
 # %%
-# The check gives four ranks 1, 10, 100 and 1000, so that each digit of the result counts one.
+# The check runs on four ranks and on eight. It gives them 1, 10, 100 and so on, so that each digit
+# of the result counts one rank.
 
 
 def test_butterfly() -> None:
-    steps = 0
+    ranks, steps = dist.get_world_size(), 0
 
     def counted(outgoing: torch.Tensor, dst: int, incoming: torch.Tensor, src: int) -> None:
         nonlocal steps
@@ -401,11 +402,12 @@ def test_butterfly() -> None:
 
     x = torch.full((3,), 10 ** dist.get_rank(), device=current_device())
     butterfly_all_reduce(x, counted)
-    assert x.tolist() == [1111] * 3, f"x is {x.tolist()}, but each element should be 1111"
-    assert steps == 2, f"four ranks need 2 calls of swap, but this rank made {steps}"
+    total, fewest = int("1" * ranks), int(math.log2(ranks))
+    assert x.tolist() == [total] * 3, f"x is {x.tolist()}, but each element should be {total}"
+    assert steps == fewest, f"{ranks} ranks need {fewest} calls of swap, but this rank made {steps}"
 
 
-check(test_butterfly, world_size=4)
+check(test_butterfly, world_size=(4, 8))
 
 # %%
 # .. dropdown:: Solution

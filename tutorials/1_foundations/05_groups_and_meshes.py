@@ -360,25 +360,29 @@ def sharded_softmax(block: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 
 # %%
-# The check compares with one process, first on small scores and then on large ones.
+# The check compares with one process, first on small scores and then on large ones. Its two
+# machines have two ranks each, and then three.
 
 
 def test_sharded_softmax() -> None:
-    mesh, rank = make_grid(), dist.get_rank()
+    each = dist.get_world_size() // 2
+    mesh = init_device_mesh(current_device().type, (2, each), mesh_dim_names=("machine", "local"))
+    machine, local = divmod(dist.get_rank(), each)
+    numbers = torch.arange(1.0, 25.0).view(4, 6)
 
     def my_block(whole: torch.Tensor) -> torch.Tensor:
-        return whole.chunk(2)[rank // 2].chunk(2, dim=1)[rank % 2].to(current_device(), copy=True)
+        return whole.chunk(2)[machine].chunk(each, dim=1)[local].to(current_device(), copy=True)
 
     for scores, hint in [
-        (matrix.sin(), "are whole rows summed, and nothing else?"),
-        (matrix * 100, "it fails only on large scores"),
+        (numbers.sin(), "are whole rows summed, and nothing else?"),
+        (numbers * 100, "it fails only on large scores"),
     ]:
         got, wanted = sharded_softmax(my_block(scores), mesh), my_block(scores.softmax(dim=1))
         assert got.shape == wanted.shape, f"the shape is {got.shape}, not {wanted.shape}"
         assert torch.allclose(got, wanted, atol=1e-6), f"the block is not one process's: {hint}"
 
 
-check(test_sharded_softmax, world_size=4)
+check(test_sharded_softmax, world_size=(4, 6))
 
 # %%
 # .. dropdown:: Solution

@@ -173,6 +173,10 @@ assert first.split()[-1] == second.split()[-1]
 print(first, second, sep="\n")
 
 # %%
+# If that command stalls in your terminal, the machine's name may not resolve: add
+# ``--local-addr 127.0.0.1``, as ``examples.run`` does. ``examples.run`` also keeps the job on
+# loopback, where ``torchrun`` listens on every interface. On Windows, type it under WSL.
+#
 # ``--standalone`` keeps the job on one machine. For several, run one ``torchrun`` on each, by hand
 # or from a scheduler such as Slurm, and name one machine as the meeting place, or *rendezvous*
 # (:lesson:`multi_node`). This is two machines with eight devices each:
@@ -407,8 +411,8 @@ def replicas_agree(model: nn.Module) -> bool:
 
 
 # %%
-# ``check`` runs a test on real ranks, and says what is wrong and on which rank. This test tries
-# equal replicas, and then makes small changes on rank 1.
+# ``check`` runs a test on real ranks, two and then three, and says what is wrong and on which rank.
+# This test tries equal replicas, and then makes small changes on one rank after another.
 
 
 def test_replicas_agree() -> None:
@@ -418,13 +422,13 @@ def test_replicas_agree() -> None:
         "two biases swapped": ("0.bias", lambda p: p[[1, 0, *range(2, len(p))]]),
         "another last bias": ("2.bias", lambda p: p + 1),
     }
-    for what, (name, change) in changes.items():
-        weights = make_model().state_dict()
-        if dist.get_rank() == 1:
+    for number, (what, (name, change)) in enumerate(changes.items(), 1):
+        weights, changed = make_model().state_dict(), number % dist.get_world_size()
+        if dist.get_rank() == changed:
             weights[name] = change(weights[name])
         model = make_model().to(current_device())
         model.load_state_dict(weights)
-        assert not replicas_agree(model), f"rank 1 has {what}, but this rank didn't notice"
+        assert not replicas_agree(model), f"rank {changed} has {what}, but this rank didn't notice"
         assert torch.equal(model.get_parameter(name).cpu(), weights[name]), "it changed the model"
 
 

@@ -363,19 +363,20 @@ def gradient_noise(ddp: DistributedDataParallel, x: Tensor, y: Tensor) -> float:
 
 
 # %%
-# The check tries three ranks with four samples each, and then with forty.
+# The check gives each rank four samples, and then forty, on two ranks and on three.
 
 
 def test_gradient_noise() -> None:
+    ranks = dist.get_world_size()
     for size in (4, 40):
-        each = torch.stack([one_process(share) for share in torch.arange(3 * size).split(size)])
+        each = torch.stack([one_process(share) for share in torch.arange(ranks * size).split(size)])
         expected = each.var(dim=0, correction=0).sum() / each.mean(dim=0).norm() ** 2
-        got = gradient_noise(make_ddp(), *my_samples([size] * 3))
+        got = gradient_noise(make_ddp(), *my_samples([size] * ranks))
         assert got > 1e-6, "the noise is 0: were the gradients already averaged when you read them?"
         assert abs(got / expected - 1) < 1e-3, f"the noise is {got:.3f}, not {expected:.3f}"
 
 
-check(test_gradient_noise, world_size=3)
+check(test_gradient_noise)
 
 # %%
 # .. dropdown:: Solution

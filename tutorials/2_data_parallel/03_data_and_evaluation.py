@@ -232,8 +232,8 @@ import multiprocessing
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-# Only a forked worker knows a class that was defined in a notebook. Windows can't fork, so there
-# this lesson loads in the rank itself. A class that you import from a module works everywhere.
+# Only a forked worker knows a class that was defined in a notebook. Windows can't fork, except
+# under WSL, so there this lesson loads in the rank itself. An imported class works everywhere.
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 WORKERS, CONTEXT = (2, "fork") if CAN_FORK else (0, None)
 
@@ -362,12 +362,13 @@ def in_step(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 # %%
-# The check gives three ranks streams of unequal, then equal length, and then leaves one empty.
-# Last, it takes a single batch from a long one.
+# On two ranks and on three, the check tries streams of unequal, then equal length, and then leaves
+# one empty. Last, it takes a single batch from a long one.
 
 
 def test_in_step() -> None:
-    for lengths in ([5, 3, 4], [2, 2, 2], [1, 1, 0]):
+    for case in ([5, 3, 4], [2, 2, 2], [1, 1, 0]):
+        lengths = case[-dist.get_world_size() :]
         stream = iter(range(lengths[dist.get_rank()]))
         got, expected = [], list(range(min(lengths)))
         for batch in in_step(stream):
@@ -380,7 +381,7 @@ def test_in_step() -> None:
     assert len(list(stream)) > 990, "much of the stream was read before its first batch was used"
 
 
-check(test_in_step, world_size=3)
+check(test_in_step)
 
 # %%
 # .. dropdown:: Solution

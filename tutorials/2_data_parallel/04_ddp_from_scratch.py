@@ -391,11 +391,12 @@ def average_gradients(parameters: list[nn.Parameter]) -> None:
 
 
 # %%
-# In the check, only rank 1 uses ``b``, and nobody uses ``c``. The second batch is all zeros.
+# The check runs on two ranks and on three. Only the last uses ``b``, and nobody uses ``c``. The
+# second batch is all zeros.
 
 
 def test_average_gradients() -> None:
-    routes = ["aft", "abft"]
+    routes = ["aft"] * (dist.get_world_size() - 1) + ["abft"]
     for scale in (1, 0):
         model = Branches().to(current_device())
         model(scale * my_share(samples)[0], routes[dist.get_rank()]).backward()

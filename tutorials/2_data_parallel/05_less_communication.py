@@ -400,16 +400,16 @@ def average_in_int8(x: torch.Tensor) -> torch.Tensor:
 
 
 # %%
-# The check gives the ranks numbers of different sizes, and records what you send.
+# The check gives two ranks, and then three, numbers of different sizes, and records what you send.
 
 
 def test_average_in_int8() -> None:
     ramp = torch.linspace(-1, 1, 1000, device=current_device())
     for largest in (5, 0.001):
-        tensors = [0.6 * largest * ramp, largest * ramp**3]
+        tensors = largest * torch.stack([0.6 * ramp, ramp**3, 0.9 * ramp])[: dist.get_world_size()]
         with record() as timeline:
             mean = average_in_int8(tensors[dist.get_rank()].clone())
-        error = (mean - (tensors[0] + tensors[1]) / 2).abs().max() / largest
+        error = (mean - tensors.mean(dim=0)).abs().max() / largest
         assert error <= 0.02, f"the mean is off by {error:.0%} of the largest entry, {largest}"
         size = sum(call.bytes for call in timeline.collectives(rank=dist.get_rank()))
         assert size <= len(ramp) + 8, f"your collectives hold {size} bytes for {len(ramp)} numbers"

@@ -382,8 +382,9 @@ def accumulate(ddp: DistributedDataParallel, micro_batches: MicroBatches) -> Non
 
 
 # %%
-# The check compares with one pass over the whole batch. It counts all-reduces with a
-# *communication hook*, a function that DDP calls to average its gradients.
+# The check deals six micro-batches to two ranks, and then to three, and compares with one pass over
+# them all. It counts all-reduces with a *communication hook*, a function that DDP calls to average
+# its gradients.
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -397,7 +398,7 @@ def test_accumulate() -> None:
     torch.manual_seed(0)
     whole, replica = (LeNet().to(current_device(), torch.float64) for _ in range(2))
     replica.load_state_dict(whole.state_dict())
-    x, y = images[0].to(current_device()), labels[0].to(current_device())
+    x, y = images[0, :48].to(current_device()), labels[0, :48].to(current_device())
     F.cross_entropy(whole(x), y).backward()
 
     calls: list[int] = []

@@ -373,19 +373,20 @@ def mean_through_float16(gradient: Tensor) -> Tensor:
 
 
 # %%
-# The check gives the ranks gradients of different sizes, and records what they send.
+# The check gives two ranks, then three, gradients of different sizes, and records what they send.
 
 
 def test_mean_through_float16() -> None:
     pattern = torch.linspace(-2, 0, 1000, device=current_device())
+    factors = [2, 7, 6][: dist.get_world_size()]
     for size in (1e-12, 1e12):
         with record() as timeline:
-            mean = mean_through_float16(pattern * size * (1, 7)[dist.get_rank()])
+            mean = mean_through_float16(pattern * size * factors[dist.get_rank()])
         sent = sum(call.bytes for call in timeline.collectives(rank=dist.get_rank()))
         assert 2000 <= sent < 2100, f"it sent {sent:,} bytes for 1,000 numbers"
         assert mean.isfinite().all(), f"for gradients near {-size}, the mean is not finite"
         assert mean.any(), f"gradients near {-size} underflowed"
-        off = error(mean / size, pattern * 4)
+        off = error(mean / size, pattern * sum(factors) / len(factors))
         assert off < 0.001, f"the mean is off by {off:.1%}, which is more than float16's rounding"
 
 

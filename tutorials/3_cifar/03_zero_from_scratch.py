@@ -423,22 +423,26 @@ def gather_whole(shard: Tensor, length: int) -> Tensor:
 
 
 # %%
-# The check tries lengths that divide and lengths that don't, and looks at the shard's storage.
+# The check tries lengths that divide and lengths that don't, and looks at the shard's storage. It
+# also runs on three ranks, so use ``dist.get_world_size()`` in place of ``N``.
 
 
 def test_any_length() -> None:
-    for length, size in [(2 * N + 1, 3), (2 * N, 2), (1, 1)]:
+    ranks = dist.get_world_size()
+    for length, size in [(2 * ranks + 1, 3), (2 * ranks, 2), (1, 1)]:
         numbers = torch.arange(1.0, length + 1, device=current_device())
         shard = scatter_mean(numbers * (dist.get_rank() + 1))
         room = shard.untyped_storage().nbytes() // shard.element_size()
         assert len(shard) == size, f"{length} numbers need shards of {size}, not {len(shard)}"
         assert room == size, f"a shard of {size} numbers keeps a storage of {room} alive"
-        whole, mean = gather_whole(shard, length).tolist(), (numbers * (N + 1) / 2).tolist()
+        whole = [round(number, 3) for number in gather_whole(shard, length).tolist()]
+        mean = (numbers * (ranks + 1) / 2).tolist()
         assert whole == mean, f"the mean is {mean}, not {whole}"
-        assert dist.get_rank() > 0 or shard.tolist() == mean[:size], "rank 0 lacks the first shard"
+        first = [round(number, 3) for number in shard.tolist()] == mean[:size]
+        assert first or dist.get_rank() > 0, "rank 0 lacks the first shard"
 
 
-check(test_any_length, world_size=N)
+check(test_any_length, world_size=(N, 3))
 
 # %%
 # .. dropdown:: Solution

@@ -378,13 +378,14 @@ def send_tokens(tokens: Tensor, destination: Tensor) -> Tensor:
 
 
 # %%
-# The check tries mixed destinations, and then a collapse in which rank 0 gets every token.
+# The check tries mixed destinations, and then a collapse in which rank 0 gets every token. It also
+# runs on three ranks, so use ``dist.get_world_size()`` in place of ``N``.
 
 
 def test_send_tokens() -> None:
-    rank, device = dist.get_rank(), current_device()
-    tokens = torch.arange(7.0 * N, device=device).view(N, 7, 1).repeat(1, 1, WIDTH)
-    mixed = (tokens[..., 0].long() % 3 + 1) % N  # (ranks, tokens)
+    rank, ranks, device = dist.get_rank(), dist.get_world_size(), current_device()
+    tokens = torch.arange(7.0 * ranks, device=device).view(ranks, 7, 1).repeat(1, 1, WIDTH)
+    mixed = (tokens[..., 0].long() % 3 + 1) % ranks  # (ranks, tokens)
     for destination in (mixed, torch.zeros_like(mixed)):
         with record() as timeline:
             got = send_tokens(tokens[rank], destination[rank])
@@ -394,7 +395,7 @@ def test_send_tokens() -> None:
         assert sent < 1.5 * tokens[rank].nbytes, "the collectives carry padding or others' tokens"
 
 
-check(test_send_tokens, world_size=N)
+check(test_send_tokens, world_size=(N, 3))
 
 # %%
 # .. dropdown:: Solution

@@ -23,8 +23,12 @@ This lesson needs the DeepSpeed library, but no GPU and no compiler.
 #    python -m pip install "deepspeed>=0.20.3,<0.21"
 
 import importlib.util
+import sys
 
-if (installed := importlib.util.find_spec("deepspeed")) is None:
+installed = importlib.util.find_spec("deepspeed")
+if installed is None and sys.platform == "win32":
+    raise SystemExit("On Windows pip has to compile DeepSpeed, so run this lesson under WSL.")
+if installed is None:
     raise SystemExit(
         'This lesson needs DeepSpeed. Install it: python -m pip install "deepspeed>=0.20.3,<0.21"'
     )
@@ -360,12 +364,16 @@ def gather_parameter(shard: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 # %%
-# The check uses the real shards from the run at stage 3.
+# On two ranks the check uses the real shards from the run at stage 3. On three it cuts its own.
 
 
 def test_gather_parameter() -> None:
-    for name, shard in by_rank[dist.get_rank()][3]["shards"].items():
-        wanted = stages[3]["gathered"][name]
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for name, wanted in stages[3]["gathered"].items():
+        if ranks == len(by_rank):
+            shard = by_rank[rank][3]["shards"][name]
+        else:
+            shard = F.pad(wanted.flatten(), (0, -wanted.numel() % ranks)).chunk(ranks)[rank]
         got = gather_parameter(shard.to(current_device()), wanted.shape).cpu()
         assert got.shape == wanted.shape, f"{name} is {list(got.shape)}, not {list(wanted.shape)}"
         assert torch.equal(got, wanted), f"{name} has the right shape, but not DeepSpeed's values"

@@ -333,12 +333,12 @@ def shared_out(transform: Transform, gradients: list[torch.Tensor]) -> list[torc
 
 
 # %%
-# The check uses four gradients of unlike shapes, and counts each rank's calls.
+# The check uses six gradients of unlike shapes, on two ranks and on three, and counts the calls.
 
 
 def test_shared_out() -> None:
     torch.manual_seed(0)
-    gradients = [torch.randn(4 + n, 16, device=current_device()) for n in range(4)]
+    gradients = [torch.randn(4 + n, 16, device=current_device()) for n in range(6)]
     seen = []
 
     def counted(gradient: torch.Tensor) -> torch.Tensor:
@@ -346,8 +346,9 @@ def test_shared_out() -> None:
         return orthogonalize(gradient)
 
     results = shared_out(counted, [gradient.clone() for gradient in gradients])
-    assert len(seen) == 2, f"this rank orthogonalized {len(seen)} of the 4 gradients, not 2"
-    assert len(results) == 4, f"this rank has {len(results)} of the 4 results"
+    fair = 6 // dist.get_world_size()
+    assert len(seen) == fair, f"this rank orthogonalized {len(seen)} of the 6 gradients, not {fair}"
+    assert len(results) == 6, f"this rank has {len(results)} of the 6 results"
     for n, (result, gradient) in enumerate(zip(results, gradients, strict=True)):
         assert torch.allclose(result, orthogonalize(gradient), atol=1e-5), f"result {n} is wrong"
 

@@ -413,20 +413,23 @@ def whole_norm(shards: list[Tensor], mesh: DeviceMesh) -> Tensor:
 
 
 # %%
-# The check tries full sharding, and then hybrid sharding.
+# The check splits one process's gradients by rows, first over all ranks and then within pairs, as
+# full and hybrid sharding do. It runs on four ranks and on six.
 
 
 def test_whole_norm() -> None:
-    full = init_device_mesh(current_device().type, (N,), mesh_dim_names=("shard",))
+    ranks, device = dist.get_world_size(), current_device()
+    full = init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
+    hybrid = init_device_mesh(device.type, (ranks // 2, 2), mesh_dim_names=("replicate", "shard"))
     expected = flat(gradients[0]).norm().item()
-    for kind, mesh in [("full", full), ("hybrid", hybrid_mesh())]:
-        model = shard(make_model(), mesh)
-        tiny.loss(model(mine(inputs[0])), mine(targets[0])).backward()
-        ratio = whole_norm([p.grad.to_local() for p in model.parameters()], mesh).item() / expected
+    for kind, mesh in [("full", full), ("hybrid", hybrid)]:
+        pieces, place = mesh["shard"].size(), mesh.get_local_rank("shard")
+        shards = [g.tensor_split(pieces)[place].to(device, copy=True) for g in gradients[0]]
+        ratio = whole_norm(shards, mesh).item() / expected
         assert abs(ratio - 1) < 1e-3, f"with {kind} sharding it is {ratio:.2f} times the true norm"
 
 
-check(test_whole_norm, world_size=4)
+check(test_whole_norm, world_size=(4, 6))
 
 # %%
 # .. dropdown:: Solution

@@ -390,27 +390,28 @@ class GatherTokens(torch.autograd.Function):
 
 
 # %%
-# The check puts a layer that is split by columns behind it, and compares with one process.
+# The check puts a layer that is split by columns behind it, and compares with one process. It also
+# runs on three ranks, so use ``dist.get_world_size()`` in place of ``N``.
 
 
 def test_gather_tokens() -> None:
-    rank, device = dist.get_rank(), current_device()
+    rank, ranks, device = dist.get_rank(), dist.get_world_size(), current_device()
     torch.manual_seed(0)
-    tokens, weight = torch.randn(2 * N, 4).to(device), torch.randn(4, 3 * N).to(device)
-    mine = tokens.chunk(N)[rank].clone().requires_grad_()
+    tokens, weight = torch.randn(2 * ranks, 4).to(device), torch.randn(4, 3 * ranks).to(device)
+    mine = tokens.chunk(ranks)[rank].clone().requires_grad_()
 
     gathered = GatherTokens.apply(mine)
     assert torch.equal(gathered, tokens), "the result is not all ranks' tokens, in order"
-    gelu(gathered @ weight.chunk(N, dim=1)[rank]).sum().backward()
+    gelu(gathered @ weight.chunk(ranks, dim=1)[rank]).sum().backward()
 
     (wanted,) = torch.autograd.grad(gelu(tokens.requires_grad_() @ weight).sum(), tokens)
     assert mine.grad is not None, "the backward pass returned no gradient"
-    assert torch.allclose(mine.grad, wanted.chunk(N)[rank], atol=1e-5), (
+    assert torch.allclose(mine.grad, wanted.chunk(ranks)[rank], atol=1e-5), (
         "the gradient of this rank's tokens is not one process's"
     )
 
 
-check(test_gather_tokens, world_size=N)
+check(test_gather_tokens, world_size=(N, 3))
 
 # %%
 # .. dropdown:: Solution
@@ -423,13 +424,13 @@ check(test_gather_tokens, world_size=N)
 #       class GatherTokens(torch.autograd.Function):
 #           @staticmethod
 #           def forward(ctx: Any, mine: Tensor) -> Tensor:
-#               everything = mine.new_empty(N * len(mine), mine.shape[1])
+#               everything = mine.new_empty(dist.get_world_size() * len(mine), mine.shape[1])
 #               dist.all_gather_single(everything, mine.contiguous())
 #               return everything
 #
 #           @staticmethod
 #           def backward(ctx: Any, gradient: Tensor) -> Tensor:
-#               mine = gradient.new_empty(len(gradient) // N, gradient.shape[1])
+#               mine = gradient.new_empty(len(gradient) // dist.get_world_size(), gradient.shape[1])
 #               dist.reduce_scatter_single(mine, gradient.contiguous())
 #               return mine
 #
@@ -443,10 +444,10 @@ check(test_gather_tokens, world_size=N)
 #       class GatherTokens(torch.autograd.Function):
 #           @staticmethod
 #           def forward(ctx: Any, mine: Tensor) -> Tensor:
-#               everything = mine.new_empty(N * len(mine), mine.shape[1])
+#               everything = mine.new_empty(dist.get_world_size() * len(mine), mine.shape[1])
 #               dist.all_gather_single(everything, mine.contiguous())
 #               return everything
 #
 #           @staticmethod
 #           def backward(ctx: Any, gradient: Tensor) -> Tensor:
-#               return gradient.chunk(N)[dist.get_rank()]
+#               return gradient.chunk(dist.get_world_size())[dist.get_rank()]

@@ -406,7 +406,8 @@ def tie_gradients(gradient: Tensor | None) -> None:
 
 
 # %%
-# The check uses one matrix at both ends of a tiny model, and lets autograd say what is right.
+# The check uses one matrix at both ends of a tiny model, and lets autograd say what is right. It
+# also runs on three ranks, so use ``dist.get_world_size()`` in place of ``N``.
 
 
 def test_tie_gradients() -> None:
@@ -416,7 +417,7 @@ def test_tie_gradients() -> None:
     for first, last in [(shared, shared), (embedding, head)]:
         tiny.loss(first[inputs] @ last.T, targets).backward()
 
-    own = {0: embedding.grad, N - 1: head.grad}.get(dist.get_rank())
+    own = {0: embedding.grad, dist.get_world_size() - 1: head.grad}.get(dist.get_rank())
     gradient = None if own is None else own.to(current_device())
     tie_gradients(gradient)
     if gradient is not None:
@@ -424,7 +425,7 @@ def test_tie_gradients() -> None:
         assert right, "this rank's gradient of the shared matrix is not that of one process"
 
 
-check(test_tie_gradients, world_size=N)
+check(test_tie_gradients, world_size=(N, 3))
 
 # %%
 # .. dropdown:: Solution

@@ -450,11 +450,13 @@ def attend_to_past(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 # %%
-# The check compares with one process, first on small scores and then on large ones.
+# The check compares with one process, first on small scores and then on large ones. It runs on
+# four ranks, and then on three, whose shares of the past are unequal.
 
 
 def test_attend_to_past() -> None:
-    my_k, my_v = (x.chunk(N, dim=2)[dist.get_rank()].to(current_device()) for x in (k, v))
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    my_k, my_v = (x.chunk(ranks, dim=2)[rank].to(current_device()) for x in (k, v))
     for scores, scale in {"small": 1, "large": 100}.items():
         query = scale * q[:, :, -1:]
         with record() as calls:
@@ -465,7 +467,7 @@ def test_attend_to_past() -> None:
         assert torch.allclose(got, wanted, atol=1e-3), f"with {scores} scores, the result is wrong"
 
 
-check(test_attend_to_past, world_size=N)
+check(test_attend_to_past, world_size=(N, 3))
 
 # %%
 # .. dropdown:: Solution

@@ -405,7 +405,7 @@ def clip(shard: torch.Tensor, limit: float) -> torch.Tensor:
 
 # %%
 # The check tries a gradient above the limit and one below it, first as plain Python and then with
-# ``fullgraph=True``.
+# ``fullgraph=True``, on two ranks and on three.
 
 
 def test_clip() -> None:

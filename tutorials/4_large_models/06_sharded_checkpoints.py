@@ -391,10 +391,13 @@ def load_generator(generator: torch.Generator, path: str) -> None:
 
 
 # %%
-# The check seeds each rank differently and draws a little. Then it compares what comes next.
+# The check seeds each of two ranks, and then of three, differently and draws a little. Then it
+# compares what comes next.
 
 
-def test_generators(path: str) -> None:
+def test_generators(folder: str) -> None:
+    path = f"{folder}/{dist.get_world_size()}_ranks"
+    Path(path).mkdir(exist_ok=True)
     generator, restored = torch.Generator().manual_seed(dist.get_rank()), torch.Generator()
     torch.rand(5, generator=generator)
     save_generator(generator, path)
@@ -404,8 +407,8 @@ def test_generators(path: str) -> None:
     assert Path(path, ".metadata").exists(), "the folder holds no distributed checkpoint"
 
 
-with tempfile.TemporaryDirectory() as path:
-    check(test_generators, path, world_size=3)
+with tempfile.TemporaryDirectory() as empty:
+    check(test_generators, empty)
 
 # %%
 # .. dropdown:: Solution

@@ -424,18 +424,20 @@ def mean_loss(total: float, tokens: int, mesh: DeviceMesh) -> float:
 
 
 # %%
-# The check gives the two data-parallel halves different numbers of tokens.
+# The check gives the two data-parallel halves different numbers of tokens. It runs on six ranks, in
+# three stages, and then on our eight.
 
 
 def test_mean_loss() -> None:
-    mesh = make_mesh((2, 2, 2))
+    mesh = make_mesh({6: (3, 2, 1), 8: (2, 2, 2)}[dist.get_world_size()])
+    last_stage = mesh.get_local_rank("pp") == mesh["pp"].size() - 1
     halves = [(40.0, 10), (20.0, 30)]
-    total, tokens = halves[mesh.get_local_rank("dp")] if mesh.get_local_rank("pp") else (0.0, 0)
+    total, tokens = halves[mesh.get_local_rank("dp")] if last_stage else (0.0, 0)
     got = mean_loss(total, tokens, mesh)
     assert math.isclose(got, 1.5), f"the loss is {got:.3g}, but 60 over 40 tokens is 1.5"
 
 
-check(test_mean_loss, world_size=8)
+check(test_mean_loss, world_size=(6, 8))
 
 # %%
 # .. dropdown:: Solution

@@ -149,7 +149,7 @@ assert launch(swap, True) == [1, 0]
 #
 # - Ranks loop over a ``set`` of metric names, and every new Python interpreter orders a set of
 #   strings in its own way. If the tensors happen to be alike, nothing hangs and the wrong metrics
-#   are added up. Sort the names.
+#   are added up (:lesson:`silent_bugs`). Sort the names.
 # - One rank calls ``gather_object`` and another ``all_gather_object``. All must call the same one,
 #   with different arguments. They disagree only in their second collective, because both functions
 #   begin with an all-gather of sizes (:lesson:`object_collectives`).
@@ -315,10 +315,14 @@ examples.show("stuck_rank.py", "read_shard", "train")
 # job on accelerators makes a second group for it, with ``dist.new_group(backend="gloo")``.
 
 import re
+import sys
 
 stuck_job = "torchrun --standalone --nproc-per-node 3 examples/stuck_rank.py"
-log = examples.run(f"{stuck_job} --roll-call 2>&1", status=1)
-print(re.search(r"Ranks 2 failed to pass monitoredBarrier in \d+ ms", log)[0])
+if sys.platform == "win32":
+    print("On Windows torchrun can't stop the ranks that are left waiting, so run this under WSL.")
+else:
+    log = examples.run(f"{stuck_job} --roll-call 2>&1", status=1)
+    print(re.search(r"Ranks 2 failed to pass monitoredBarrier in \d+ ms", log)[0])
 
 # %%
 # What came before? Flight Recorder
@@ -404,18 +408,19 @@ def gather_uneven(values: torch.Tensor) -> torch.Tensor:
 
 
 # %%
-# In the check, three ranks share five values in several ways, and one rank may hold none.
+# In the check, three ranks and then two share five values in several ways, and one may hold none.
 
 
 def test_gather_uneven() -> None:
-    for values, lengths in [([5.5, 0.0, -1.0, 8.0, 0.0], [2, 0, 3]), ([7, 0, 9, 1, 3], [3, 1, 1])]:
+    splits = {3: [[2, 0, 3], [3, 1, 1]], 2: [[1, 4], [5, 0]]}[dist.get_world_size()]
+    for values, lengths in zip([[5.5, 0.0, -1.0, 8.0, 0.0], [7, 0, 9, 1, 3]], splits, strict=True):
         whole = torch.tensor(values, device=current_device())
         joined = gather_uneven(whole.split(lengths)[dist.get_rank()].clone())
         assert joined.tolist() == values, f"{joined.tolist()} is not {values}"
         assert joined.dtype == whole.dtype, f"{whole.dtype} came back as {joined.dtype}"
 
 
-check(test_gather_uneven, world_size=3)
+check(test_gather_uneven, world_size=(3, 2))
 
 # %%
 # .. dropdown:: Solution

@@ -5,7 +5,7 @@ Bugs that train without complaint
 Nothing crashes, nothing hangs, and the loss goes down. How do you know that your ranks are
 training the model that you meant?
 
-You will make eight easy mistakes, and find them all with one test, which takes two CPU processes.
+You will make nine easy mistakes, and find them all with one test, which takes two CPU processes.
 Read :lesson:`ddp_basics` first.
 """
 
@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from everyrank import check, current_device, figures, launch
+from everyrank import check, current_device, examples, figures, launch
 
 torch.manual_seed(1)
 inputs = torch.randn(64, 8, dtype=torch.float64)
@@ -315,7 +315,7 @@ compare("clipping by shard", clip_shards, flat(p.grad for p in model.parameters(
 #
 # 8. A test set with extras
 # -------------------------
-# The last bug leaves the model alone and corrupts the score. ``DistributedSampler`` repeats samples
+# This bug leaves the model alone and corrupts the score. ``DistributedSampler`` repeats samples
 # until all ranks have equally many: of our 15, two ranks score 16. On a large test set the error is
 # small, but so are the differences between models that people report. Deal the samples out with no
 # padding, and reduce a sum and a count. That is safe as long as the loop over a share holds no
@@ -343,9 +343,39 @@ def evaluate(fixed: bool) -> Tensor:
 compare("padded evaluation", evaluate, test_loss)
 
 # %%
+# 9. A loop over a set
+# --------------------
+# Collectives are paired by their order, and the order of a set of strings follows their hashes.
+# Each new Python interpreter seeds those at random. Here are two, with seeds that we choose.
+
+command = "python -c \"print(*set(['loss', 'accuracy', 'tokens', 'seconds']))\""
+orders = [examples.run(f"PYTHONHASHSEED={seed} {command}").split() for seed in (1, 2)]
+print(*orders, sep="\n")
+
+# %%
+# Under ``torchrun`` every rank is such an interpreter. If the ranks all-reduce their metrics in
+# those orders, the tensors fit and nothing hangs, but unrelated numbers are added together.
+
+metrics = {"loss": 2.0, "accuracy": 0.5, "tokens": 64.0, "seconds": 9.0}  # on each rank
+
+
+def add_metrics(fixed: bool) -> Tensor:
+    totals = {name: torch.tensor(value, device=current_device()) for name, value in metrics.items()}
+    names = orders[dist.get_rank()]  # What `for name in set(totals)` would go through.
+    for name in sorted(names) if fixed else names:
+        dist.all_reduce(totals[name])
+    return flat(totals.values())
+
+
+compare("a loop over a set", add_metrics, 2 * torch.tensor(list(metrics.values())))
+
+# %%
+# Sort the names. We had to hand out the orders because on Linux ``launch`` forks its ranks from one
+# interpreter. They share its seed, so a real set would pass here and fail under ``torchrun``.
+#
 # The habit that catches them all
 # -------------------------------
-# None of the eight raised an error, and no tolerance needed tuning to tell a bug from its fix. So
+# None of the nine raised an error, and no tolerance needed tuning to tell a bug from its fix. So
 # before a long run, and after any change to how the work is split, **compare two ranks with one
 # process**:
 #
@@ -358,13 +388,14 @@ compare("padded evaluation", evaluate, test_loss)
 # - Write the reference as plain PyTorch. Your own script on one rank would forget ``set_epoch``
 #   just as it does on two.
 # - Turn randomness off for the comparison, and test separately that it differs between ranks.
+# - Run it once with the launcher of the real job, for bug 9.
 #
 # Next, :lesson:`testing_on_any_device` turns this habit into a test suite.
 # :doc:`everyrank compare </compare>` applies it to a whole script.
 #
 # Exercise
 # --------
-# Here is a ninth. Reinforcement learning often standardises the rewards of a batch, with
+# Here is a tenth. Reinforcement learning often standardises the rewards of a batch, with
 # ``(x - x.mean()) / x.std(correction=0)``. On several ranks that line runs, and uses the wrong
 # mean. Write the distributed version. Ranks may hold different numbers of rewards.
 
@@ -375,18 +406,20 @@ def standardize(x: Tensor) -> Tensor:
 
 
 # %%
-# The check follows the habit: awkward shares, and one process for the answer.
+# The check follows the habit: awkward shares, on two ranks and on three, and one process for the
+# answer.
 
 
 def test_standardize() -> None:
-    rewards = torch.arange(10, dtype=torch.float64, device=current_device()).square()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rewards = torch.arange(12, dtype=torch.float64, device=current_device()).square()
     expected = (rewards - rewards.mean()) / rewards.std(correction=0)
-    for cut in (5, 3):
-        share = slice(0, cut) if dist.get_rank() == 0 else slice(cut, None)
-        got = standardize(rewards[share].clone())
-        assert got.shape == expected[share].shape, "the result isn't as long as this rank's share"
-        error = (got - expected[share]).abs().max()
-        assert error < 1e-9, f"with shares of {cut} and {10 - cut}, a value is off by {error:.2g}"
+    for each in (12 // ranks, 3):
+        shares = [each] * (ranks - 1) + [12 - each * (ranks - 1)]
+        got, wanted = standardize(rewards.split(shares)[rank].clone()), expected.split(shares)[rank]
+        assert got.shape == wanted.shape, "the result isn't as long as this rank's share"
+        error = (got - wanted).abs().max()
+        assert error < 1e-9, f"with shares of {shares}, a value is off by {error:.2g}"
 
 
 check(test_standardize)

@@ -275,8 +275,8 @@ def assert_global_mean(mean: Callable[[Tensor], Tensor], device: torch.device) -
 
 
 # %%
-# The check hands your test a correct function and four faulty ones, on three ranks. A bug is
-# caught if any rank objects.
+# The check hands your test a correct function and four faulty ones, on two ranks and on three. A
+# bug is caught if any rank objects.
 
 from functools import partial
 
@@ -315,7 +315,7 @@ def test_the_test() -> None:
             assert objections, f"your test accepts a function that {bug}"
 
 
-check(test_the_test, world_size=3)
+check(test_the_test)
 
 # %%
 # .. dropdown:: Solution

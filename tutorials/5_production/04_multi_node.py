@@ -307,21 +307,24 @@ def step_to_resume(mine: list[int]) -> int | None:
 
 
 # %%
-# The check gives each of two ranks a disk.
+# The check runs on two ranks and on three. Each in turn has a disk that differs from the others'.
 
 
 def test_step_to_resume() -> None:
     cases = [
-        ([[100, 200, 300], [100, 200]], 200),
-        ([[100, 200, 400], [100, 200, 300]], 200),
-        ([[900, 1000, 80], [1000, 80, 900]], 1000),
-        ([[100], [200]], None),
-        ([[100], []], None),
-        ([[0], [0, 100]], 0),
+        ([100, 200, 300], [100, 200], 200),  # The others' disks, the odd one, and the step.
+        ([100, 200, 400], [100, 200, 300], 200),
+        ([900, 1000, 80], [1000, 80, 900], 1000),
+        ([100], [200], None),
+        ([100], [], None),
+        ([0], [0, 100], 0),
     ]
-    for held, expected in cases:
-        step = step_to_resume(held[dist.get_rank()])
-        assert step == expected, f"with {held} on the disks, you chose {step}, not {expected}"
+    ranks = range(dist.get_world_size())
+    for usual, odd, expected in cases:
+        for odd_rank in ranks:
+            held = [odd if rank == odd_rank else usual for rank in ranks]
+            step = step_to_resume(held[dist.get_rank()].copy())
+            assert step == expected, f"with {held} on the disks, you chose {step}, not {expected}"
 
 
 check(test_step_to_resume)

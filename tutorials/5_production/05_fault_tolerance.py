@@ -173,37 +173,42 @@ examples.show("resumable.py", "train")
 # two ranks die by ``SIGKILL``. It can't be caught, so neither gets to tidy up. Three rounds of
 # importing torch take a while.
 
-output = examples.run(
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 "
-    "torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable_killed.py",
-    folder,
-)
-print(*(line for line in output.splitlines() if line.startswith("attempt")), sep="\n")
+import re
+import sys
 
-assert "attempt 2: finds checkpoint.unfinished" in output
-assert all(torch.equal(torch.load(folder / f"weights_{rank}.pt"), unbroken[-1]) for rank in (0, 1))
-print("Two kills, and exactly the unbroken run's weights.")
+if sys.platform == "win32":
+    print("On Windows torchrun can't stop a rank that waits for a dead one, so run this under WSL.")
+    spans = []
+else:
+    output = examples.run(
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 "
+        "torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable_killed.py",
+        folder,
+    )
+    print(*(line for line in output.splitlines() if line.startswith("attempt")), sep="\n")
+
+    spans = [(int(a) - 1, int(b)) for a, b in re.findall(r"steps (\d+) to (\d+)", output)]
+    assert spans == [(0, 13), (10, 20), (15, 30)]
+    assert "attempt 2: finds checkpoint.unfinished" in output
+    assert all(torch.equal(torch.load(folder / f"weights_{r}.pt"), unbroken[-1]) for r in (0, 1))
+    print("Two kills, and exactly the unbroken run's weights.")
 
 # %%
 # The failures cost only the steps since the last whole checkpoint.
 
-import re
-
-spans = [(int(first) - 1, int(last)) for first, last in re.findall(r"steps (\d+) to (\d+)", output)]
-assert spans == [(0, 13), (10, 20), (15, 30)]
-saved = [start for start, _ in spans[1:]] + [STEPS]
-
 # sphinx_gallery_thumbnail_number = 2
-figures.show_bars(
-    {
-        f"attempt {attempt}": {"computed and saved": kept - start, "lost": end - kept}
-        for attempt, ((start, end), kept) in enumerate(zip(spans, saved, strict=True))
-    },
-    xlabel="steps computed",
-    title="A kill loses only the steps since the last whole checkpoint",
-    alt="Three attempts as bars. The first saves ten steps and loses three, the second saves five "
-    "and loses five, and the third saves the remaining fifteen.",
-)
+if spans:
+    saved = [start for start, _ in spans[1:]] + [STEPS]
+    figures.show_bars(
+        {
+            f"attempt {attempt}": {"computed and saved": kept - start, "lost": end - kept}
+            for attempt, ((start, end), kept) in enumerate(zip(spans, saved, strict=True))
+        },
+        xlabel="steps computed",
+        title="A kill loses only the steps since the last whole checkpoint",
+        alt="Three attempts as bars. The first saves ten steps and loses three, the second saves "
+        "five and loses five, and the third saves the remaining fifteen.",
+    )
 
 # %%
 # A rank that hangs has not failed, as far as ``torchrun`` can tell. Give ``init_process_group`` a
@@ -225,7 +230,8 @@ figures.show_bars(
 # ---------------------
 # *Preemption* is the cluster taking your machines back for another job. It may warn you first:
 # `Slurm <https://slurm.schedmd.com/preempt.html>`_ sends ``SIGTERM``, and ``SIGKILL`` after a
-# grace time, if your administrators have set one. Save in between, and you lose no work.
+# grace time, if your administrators have set one. Save in between, and you lose no work. (On
+# Windows a ``SIGTERM`` from another process can't be caught, so a real job needs Linux or WSL.)
 #
 # Don't save in the signal handler, which may run halfway through the optimizer's step. Set a flag,
 # and look at it between steps. Signals don't reach all ranks at the same instant, so the ranks must
@@ -398,7 +404,7 @@ def noise(epoch: int, indices: list[int]) -> Tensor:
 
 
 # %%
-# The check deals out the samples over three ranks, whose global generators all differ.
+# The check deals out the samples over two ranks, and then three, whose global generators differ.
 
 
 def test_noise() -> None:
@@ -418,7 +424,7 @@ def test_noise() -> None:
     assert len(rows.unique(dim=0)) == len(rows), "the same noise comes up for two samples or epochs"
 
 
-check(test_noise, world_size=3)
+check(test_noise)
 
 # %%
 # .. dropdown:: Solution

@@ -323,30 +323,28 @@ def gather_in_two_levels(piece: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 # %%
-# The check looks at the values on four ranks, and then at the traffic of two machines of two.
+# On four ranks and on six, the check looks at the values, and then at the traffic of two machines.
 
 
 def test_gather_in_two_levels() -> None:
     device, names = current_device(), ("between", "within")
-    whole = torch.arange(12.0, device=device)
-    piece = whole.chunk(4)[dist.get_rank()]
-    for shape in [(2, 2), (4, 1), (1, 4)]:
-        got = gather_in_two_levels(
-            piece, init_device_mesh(device.type, shape, mesh_dim_names=names)
-        )
+    ranks, whole = dist.get_world_size(), torch.arange(12.0, device=device)
+    piece, each = whole.chunk(ranks)[dist.get_rank()], ranks // 2
+    for shape in [(ranks, 1), (1, ranks), (2, each)]:
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        got = gather_in_two_levels(piece, mesh)
         assert torch.equal(got, whole), f"on a {shape} mesh, 0 to 11 came back as {got.tolist()}"
 
-    mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=names)
     with record() as timeline:
         gather_in_two_levels(piece, mesh)
     calls = timeline.collectives(rank=dist.get_rank())
     hops = sum(len(call.group) - 1 for call in calls)
-    assert hops == 1 + 1, f"it makes {hops} hops, where 1 + 1 would do"
-    crossing = sum(c.bytes for c in calls if c.group[0] // 2 != c.group[-1] // 2) // piece.nbytes
+    assert hops == 1 + (each - 1), f"it makes {hops} hops, where 1 + {each - 1} would do"
+    crossing = sum(c.bytes for c in calls if c.group[0] < each <= c.group[-1]) // piece.nbytes
     assert crossing == 2, f"it gathers {crossing} pieces between machines, where 2 would do"
 
 
-check(test_gather_in_two_levels, world_size=4)
+check(test_gather_in_two_levels, world_size=(4, 6))
 
 # %%
 # .. dropdown:: Solution

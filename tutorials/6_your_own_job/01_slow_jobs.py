@@ -361,15 +361,18 @@ def job_mfu(flops: float, seconds: float, peak: float) -> float:
 
 
 # %%
-# In the check, first one rank has three times as much to do, and then one has a slower device.
+# In the check, first one rank has three times as much to do, and then one has a slower device. It
+# runs on two ranks, and again with a third.
 
 
 def test_job_mfu() -> None:
-    cases = [  # each rank's operations and seconds, the peak, and the job's MFU
-        ([(50.0, 1.0), (150.0, 3.0)], 100.0, 1 / 3),
-        ([(80.0, 4.0), (120.0, 1.0)], 200.0, 1 / 8),
+    cases = [  # each rank's operations and seconds, the peak, and the MFU of two ranks and of three
+        ([(50.0, 1.0), (150.0, 3.0), (160.0, 2.0)], 100.0, {2: 1 / 3, 3: 0.4}),
+        ([(80.0, 4.0), (120.0, 1.0), (100.0, 5.0)], 200.0, {2: 1 / 8, 3: 0.1}),
     ]
-    for steps, peak, expected in cases:
+    ranks = dist.get_world_size()
+    for all_steps, peak, mfus in cases:
+        steps, expected = all_steps[:ranks], mfus[ranks]
         result = job_mfu(*steps[dist.get_rank()], peak)
         assert abs(result - expected) < 1e-6, f"steps of {steps} don't make an MFU of {result:.1%}"
 

@@ -362,8 +362,19 @@ figures.show_bars(
 #
 # Exercise
 # --------
-# A job may also train for hours, and run out of memory in its first evaluation. Return the mean
-# loss of some batches, all of one size, without saving activations. Training goes on afterwards.
+# A job may also train for hours, and run out of memory in its first evaluation. Each rank has as
+# many batches as the others, all of one size. Return the mean loss of all ranks' batches, without
+# saving activations. Training goes on afterwards. ``mean_over_ranks`` is there for you to call.
+
+import torch.distributed as dist
+
+from everyrank import current_device
+
+
+def mean_over_ranks(number: float) -> float:
+    total = torch.tensor(number, device=current_device())
+    dist.all_reduce(total)
+    return total.item() / dist.get_world_size()
 
 
 def evaluate(model: Model, batches: list[tuple[Tensor, Tensor]]) -> float:
@@ -371,13 +382,16 @@ def evaluate(model: Model, batches: list[tuple[Tensor, Tensor]]) -> float:
 
 
 # %%
-# The check adds dropout, compares the loss, and wants a peak below the activations of one batch.
+# The check adds dropout, compares the loss, and wants a peak below the activations of one batch. It
+# runs on one rank and on three.
 
 
 def test_evaluate() -> None:
     torch.manual_seed(0)
-    model, batches = Model(), list(zip(inputs, targets, strict=True))
-    expected = model(inputs.flatten(0, 1), targets).item()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    x, y = tiny.text_batches(steps=2 * ranks, batch_size=ROWS, length=LENGTH)
+    model, batches = Model(), list(zip(x, y, strict=True))[rank::ranks]
+    expected = model(x.flatten(0, 1), y).item()
     model.body.head = nn.Dropout(0.5)
     loss, events = trace(partial(evaluate, model, batches))
     assert abs(loss - expected) < 1e-4, f"the mean loss is {expected:.4f}, not {loss:.4f}"
@@ -386,7 +400,7 @@ def test_evaluate() -> None:
     assert model.training and model(*batches[0]).requires_grad, "the model isn't ready to train"
 
 
-check(test_evaluate, world_size=1)
+check(test_evaluate, world_size=(1, 3))
 
 # %%
 # .. dropdown:: Solution
@@ -400,7 +414,7 @@ check(test_evaluate, world_size=1)
 #           with torch.no_grad():
 #               losses = [model(x, y) for x, y in batches]
 #           model.train()
-#           return torch.stack(losses).mean().item()
+#           return mean_over_ranks(torch.stack(losses).mean().item())
 #
 # .. dropdown:: A plausible wrong answer
 #
@@ -414,4 +428,4 @@ check(test_evaluate, world_size=1)
 #           model.eval()
 #           losses = [model(x, y) for x, y in batches]
 #           model.train()
-#           return torch.stack(losses).mean().item()
+#           return mean_over_ranks(torch.stack(losses).mean().item())

@@ -354,20 +354,22 @@ def gather_samples(batches: list[Tensor], size: int) -> Tensor:
 
 
 # %%
-# The check lets Accelerate deal numbers to two ranks, in batches of two.
+# The check lets Accelerate deal numbers in batches of two. It also runs on three ranks, so use
+# ``dist.get_world_size()`` in place of ``N``.
 
 
 def test_gather_samples() -> None:
     from accelerate.data_loader import BatchSamplerShard
 
-    for samples in ([7, 3, 7, 1, 5], [4, 9, 2, 6]):
-        dealt = BatchSamplerShard(BatchSampler(samples, 2, drop_last=False), N, dist.get_rank())
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for samples in ([7, 3, 7, 1, 5, 8, 2], [4, 9, 2, 6, 0, 5][: 2 * ranks]):
+        dealt = BatchSamplerShard(BatchSampler(samples, 2, drop_last=False), ranks, rank)
         batches = [torch.tensor(batch, device=current_device()) for batch in dealt]
         result = gather_samples(batches, len(samples)).tolist()
         assert result == samples, f"the samples are {samples}, not {result}"
 
 
-check(test_gather_samples)
+check(test_gather_samples, world_size=(N, 3))
 
 # %%
 # .. dropdown:: Solution
@@ -380,8 +382,9 @@ check(test_gather_samples)
 #       def gather_samples(batches: list[Tensor], size: int) -> Tensor:
 #           parts = []
 #           for batch in batches:
-#               parts += [torch.empty_like(batch) for _ in range(N)]
-#               dist.all_gather(parts[-N:], batch)
+#               everyones = [torch.empty_like(batch) for _ in range(dist.get_world_size())]
+#               dist.all_gather(everyones, batch)
+#               parts += everyones
 #           return torch.cat(parts)[:size]
 #
 # .. dropdown:: A plausible wrong answer
@@ -392,6 +395,6 @@ check(test_gather_samples)
 #
 #       def gather_samples(batches: list[Tensor], size: int) -> Tensor:
 #           mine = torch.cat(batches)
-#           parts = [torch.empty_like(mine) for _ in range(N)]
+#           parts = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
 #           dist.all_gather(parts, mine)
 #           return torch.cat(parts)[:size]

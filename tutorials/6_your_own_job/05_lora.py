@@ -96,7 +96,7 @@ def ddp(model: tiny.Transformer) -> nn.Module:
 
 
 def fsdp(model: tiny.Transformer) -> nn.Module:
-    mesh = init_device_mesh(current_device().type, (N,))
+    mesh = init_device_mesh(current_device().type, (dist.get_world_size(),))
     for block in model.blocks.values():
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
@@ -314,12 +314,12 @@ def generate_all(model: nn.Module, prompts: list[str]) -> list[str]:
 
 
 # %%
-# In the check, rank 0 first has two prompts to rank 1's one, and then none to its two.
+# The check runs on two ranks and on three. First rank 0 has the most prompts, and then the last.
 
 
 def test_generate_all() -> None:
     model = fsdp(with_adapters(adapters))
-    for shares in ([SENTENCES, SENTENCES[:1]], [[], SENTENCES[::-1]]):
+    for shares in ([SENTENCES, SENTENCES[:1], []], [[], SENTENCES[:1], SENTENCES[::-1]]):
         wanted = shares[dist.get_rank()]
         result = generate_all(model, [sentence[:2] for sentence in wanted])
         assert result == wanted, f"the answers are {result}, not {wanted}"

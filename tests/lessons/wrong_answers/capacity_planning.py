@@ -31,3 +31,12 @@ def gather_in_two_levels(piece, mesh):
         dist.all_gather_single(gathered, piece, group=mesh.get_group(name))
         piece = gathered
     return piece.view(mesh["within"].size(), -1).T.flatten()
+
+
+# %% the mesh's sizes are swapped in the transpose, which a square mesh forgives
+def gather_in_two_levels(piece, mesh):
+    for name in ("between", "within"):
+        gathered = piece.new_empty(mesh[name].size() * len(piece))
+        dist.all_gather_single(gathered, piece, group=mesh.get_group(name))
+        piece = gathered
+    return piece.view(*mesh.shape, -1).transpose(0, 1).flatten()

@@ -33,3 +33,19 @@ def replicas_agree(model):
     differences = (before != nn.utils.parameters_to_vector(model.parameters())).sum()
     dist.all_reduce(differences)
     return differences.item() == 0
+
+
+# %% each rank compares with the mean, which on three ranks is rounded
+def replicas_agree(model):
+    mine = nn.utils.parameters_to_vector(model.parameters()).detach()
+    total = mine.clone()
+    dist.all_reduce(total)
+    return torch.equal(mine, total / dist.get_world_size())
+
+
+# %% each rank compares with the next one alone, which on two ranks is everyone
+def replicas_agree(model):
+    mine = nn.utils.parameters_to_vector(model.parameters()).detach()
+    everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyones, mine)
+    return torch.equal(mine, everyones[(dist.get_rank() + 1) % len(everyones)])

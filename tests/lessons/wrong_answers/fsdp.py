@@ -25,3 +25,10 @@ def whole_norm(shards, mesh):
     squares = flat(shards).square().sum()
     dist.all_reduce(squares, group=mesh.get_group(0))
     return squares.sqrt()
+
+
+# %% Shards are taken to have as many replicas as a weight has shards, as on a square mesh.
+def whole_norm(shards, mesh):
+    squares = flat(shards).square().sum()
+    dist.all_reduce(squares)
+    return (squares / (mesh["shard"].size() if mesh.ndim > 1 else 1)).sqrt()

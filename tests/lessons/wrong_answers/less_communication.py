@@ -27,3 +27,12 @@ def average_in_int8(x):
 # %% nothing is sent
 def average_in_int8(x):
     return x
+
+
+# %% each rank uses half of the range, so the sum of three overflows
+def average_in_int8(x):
+    largest = x.abs().max()
+    dist.all_reduce(largest, op=dist.ReduceOp.MAX)
+    counts = (x * 63 / largest).round().to(torch.int8)
+    dist.all_reduce(counts)
+    return counts * (largest / 63) / dist.get_world_size()

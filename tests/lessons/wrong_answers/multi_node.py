@@ -26,3 +26,11 @@ def step_to_resume(mine):
     dist.all_gather_object(lists, mine)
     common = [step for step in lists[0] if all(step in other for other in lists)]
     return common[-1] if common else None
+
+
+# %% each rank compares its disk with rank 0's alone, and rank 1's choice stands
+def step_to_resume(mine):
+    rank_0s, choices = [mine], [None] * dist.get_world_size()
+    dist.broadcast_object_list(rank_0s, src=0)
+    dist.all_gather_object(choices, max(set(mine) & set(rank_0s[0]), default=None))
+    return choices[1]

@@ -28,3 +28,12 @@ def evaluate(model, batches):
     losses = [model(x, y) for x, y in batches]
     model.train()
     return torch.stack(losses).mean().item()
+
+
+# %% each rank keeps the loss of its own batches
+@torch.no_grad()
+def evaluate(model, batches):
+    model.eval()
+    losses = [model(x, y) for x, y in batches]
+    model.train()
+    return torch.stack(losses).mean().item()

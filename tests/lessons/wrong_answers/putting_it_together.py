@@ -30,3 +30,11 @@ def mean_loss(total, tokens, mesh):
     for name in ("dp", "pp"):
         dist.all_reduce(tokens, group=mesh.get_group(name))
     return (total / tokens).item()
+
+
+# %% the second stage is taken for the last
+def mean_loss(total, tokens, mesh):
+    sums = torch.tensor([total, tokens], device=current_device())
+    dist.all_reduce(sums, group=mesh.get_group("dp"))
+    dist.broadcast(sums, group=mesh.get_group("pp"), group_src=1)
+    return (sums[0] / sums[1]).item()

@@ -25,3 +25,12 @@ def butterfly_all_reduce(x, swap=exchange):
         partner = dist.get_rank() ^ step
         swap(own, partner, incoming, partner)
         x += incoming
+
+
+# %% The step's number picks the partner, in place of its binary digit: right up to four ranks.
+def butterfly_all_reduce(x, swap=exchange):
+    incoming = torch.empty_like(x)
+    for step in range(1, int(math.log2(dist.get_world_size())) + 1):
+        partner = dist.get_rank() ^ step
+        swap(x, partner, incoming, partner)
+        x += incoming
