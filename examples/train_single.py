@@ -2,10 +2,14 @@
 
     python train_single.py --out run
 
-The same command resumes from the last checkpoint. It needs PyTorch, and everyrank's accelerator.py.
+The same command resumes from the last checkpoint, and other text or settings need another --out.
+It needs PyTorch, and everyrank's accelerator.py.
 """
 
 import argparse
+import copy
+import gc
+import hashlib
 import logging
 import math
 import os
@@ -15,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout  # It comes with PyTorch.
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import LambdaLR
@@ -26,6 +31,7 @@ except ImportError:
     from everyrank import current_device
 
 IGNORED, LONGEST = -100, 128
+Run = dict[str, str]
 
 
 def parse_flags() -> argparse.Namespace:
@@ -34,8 +40,8 @@ def parse_flags() -> argparse.Namespace:
     add("--out", type=Path, default=Path("run"), help="the checkpoint's folder")
     add("--text", type=Path, help="a UTF-8 file with a sample on each line (default: some sums)")
     add("--steps", type=int, default=100, help="optimizer steps in all")
-    add("--batch-size", type=int, default=24, help="lines in a step, on any number of ranks")
-    add("--micro-batch", type=int, default=8, help="lines in a forward pass")
+    add("--batch-size", type=int, default=24, help="samples in a step, on any number of ranks")
+    add("--micro-batch", type=int, default=8, help="samples in a forward pass")
     add("--save-every", type=int, default=25, help="steps between evaluations and checkpoints")
     add("--lr", type=float, default=3e-3)
     add("--dropout", type=float, default=0.0)
@@ -46,7 +52,7 @@ def parse_flags() -> argparse.Namespace:
     return flags
 
 
-def read_samples(path: Path | None) -> list[str]:
+def read_samples(path: Path | None) -> list[bytes]:
     if path is None:
         lines = [f"{n**3 // 7}+{n}={n**3 // 7 + n}" for n in range(250)]
     else:
@@ -54,18 +60,22 @@ def read_samples(path: Path | None) -> list[str]:
             lines = path.read_text(encoding="utf-8-sig").splitlines()
         except (OSError, UnicodeError) as error:
             sys.exit(f"error: --text must name a UTF-8 file: {error}")
-    return [f"\n{line}\n" for line in lines if line.strip()]
+    whole = [f"\n{line}\n".encode() for line in lines if line.strip()]
+    samples = [line[:LONGEST] for line in whole]
+    for line in whole:  # A long line goes on in more samples. Their first byte is only an input.
+        samples += [line[n : n + LONGEST] for n in range(LONGEST - 1, len(line) - 1, LONGEST - 1)]
+    return samples
 
 
 class Bytes(Dataset[Tensor]):
-    def __init__(self, samples: list[str]) -> None:
+    def __init__(self, samples: list[bytes]) -> None:
         self.samples = samples
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Tensor:
-        return torch.tensor(list(self.samples[index].encode()[:LONGEST]))
+        return torch.tensor(list(self.samples[index]))
 
 
 def pad(samples: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -125,7 +135,7 @@ def backward(model: Any, inputs: Tensor, targets: Tensor, flags: argparse.Namesp
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, samples: list[str], flags: argparse.Namespace) -> float:
+def evaluate(model: nn.Module, samples: list[bytes], flags: argparse.Namespace) -> float:
     device = current_device()
     sums = torch.zeros(2, device=device)
     model.eval()
@@ -136,19 +146,57 @@ def evaluate(model: nn.Module, samples: list[str], flags: argparse.Namespace) ->
     return (sums[0] / sums[1]).item()
 
 
-def save(path: Path, model: nn.Module, scheduler: LambdaLR) -> None:
+def claim(folder: Path) -> FileLock:
+    """Keep other jobs out of the folder. The system frees the lock of a job that is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock, taken = FileLock(folder / "checkpoint.lock"), torch.tensor(0, device=current_device())
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        taken += 1
+    except (OSError, NotImplementedError) as error:  # Some clusters' file systems have no locks.
+        logging.warning("can't lock %s, so start no second job there: %s", folder, error)
+    if taken:
+        sys.exit(f"error: another job holds {lock.lock_file}. Stop it, or change --out.")
+    return lock
+
+
+def describe(flags: argparse.Namespace, samples: list[bytes]) -> Run:
+    """Return what a resumed run must keep. A flag that you add counts, unless you make it free."""
+    free = ("out", "micro_batch", "save_every")
+    run = {name: str(value) for name, value in vars(flags).items() if name not in free}
+    return run | {"text": f"one with the hash {hashlib.sha256(b''.join(samples)).hexdigest()[:16]}"}
+
+
+def describe_format_1(state: dict[str, Any], scheduler: LambdaLR, run: Run) -> Run:
+    """Such a checkpoint has no settings, but its first and last rates show --lr and --steps."""
+    rates, step = state["optimizer"]["param_groups"][0], state["scheduler"]["last_epoch"]
+    if rates["lr"] == 0:
+        sys.exit("error: a finished run is in --out, and may have had other text. Change --out.")
+    logging.warning("the checkpoint can't confirm --text, --batch-size, --dropout or --bf16")
+    fits = math.isclose(rates["lr"], rates["initial_lr"] * scheduler.lr_lambdas[0](step))
+    return run | {"lr": str(rates["initial_lr"]), "steps": run["steps"] if fits else "different"}
+
+
+def save(path: Path, model: nn.Module, scheduler: LambdaLR, run: Run) -> None:
     options = StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights, moments = get_state_dict(model, scheduler.optimizer, options=options)
-    state = dict(format=1, model=weights, optimizer=moments, scheduler=scheduler.state_dict())
+    state = dict(model=weights, optimizer=moments, scheduler=scheduler.state_dict())
     with path.with_suffix(".partial").open("wb") as file:
-        torch.save(state, file)
+        torch.save(state | {"format": 2, "run": run}, file)
         file.flush()
         os.fsync(file.fileno())
     os.replace(file.name, path)  # A crash leaves the old checkpoint or the new, never a part.
 
 
-def restore(path: Path, model: nn.Module, scheduler: LambdaLR) -> None:
+def restore(path: Path, model: nn.Module, scheduler: LambdaLR, run: Run) -> None:
     state = torch.load(path, mmap=True)
+    if state.get("format") not in (1, 2):
+        sys.exit(f"error: {path} is not this script's. Change --out.")
+    stored = state["run"] if state["format"] == 2 else describe_format_1(state, scheduler, run)
+    if changed := [name for name in run if stored.get(name) != run[name]]:
+        was = ", ".join(f"--{name.replace('_', '-')} was {stored.get(name)}" for name in changed)
+        sys.exit(f"error: {path} is another run's: {was}. Repeat its flags, or change --out.")
     set_state_dict(
         model,
         scheduler.optimizer,
@@ -157,6 +205,10 @@ def restore(path: Path, model: nn.Module, scheduler: LambdaLR) -> None:
         options=StateDictOptions(full_state_dict=True),
     )
     scheduler.load_state_dict(state["scheduler"])
+    # While any tensor maps the file, its space can't be freed, and Windows can't replace it.
+    scheduler.optimizer.load_state_dict(copy.deepcopy(scheduler.optimizer.state_dict()))
+    del state
+    gc.collect()
 
 
 def main() -> None:
@@ -167,7 +219,8 @@ def main() -> None:
     samples = read_samples(flags.text)
     training, held_out = [s for n, s in enumerate(samples) if n % 10], samples[::10]
     if len(training) < flags.batch_size:
-        sys.exit(f"error: only {len(training)} lines to train on. Lower --batch-size.")
+        sys.exit(f"error: only {len(training)} samples to train on. Lower --batch-size.")
+    lock, run = claim(flags.out), describe(flags, samples)
 
     torch.manual_seed(0)
     model = Model(flags.dropout).to(device)
@@ -175,9 +228,8 @@ def main() -> None:
     scheduler = LambdaLR(  # five steps of warm-up, and half a cosine
         optimizer, lambda n: min((n + 1) / 5, (1 + math.cos(math.pi * n / flags.steps)) / 2)
     )
-    flags.out.mkdir(parents=True, exist_ok=True)
     if (checkpoint := flags.out / "checkpoint.pt").exists():
-        restore(checkpoint, model, scheduler)
+        restore(checkpoint, model, scheduler, run)
         logging.info("resumed after step %d", scheduler.last_epoch)
 
     start = scheduler.last_epoch  # Despite its name, it counts our steps.
@@ -195,7 +247,8 @@ def main() -> None:
         logging.info("step %d: loss %.5f", step, loss)
         if step % flags.save_every == 0 or step == flags.steps:
             logging.info("step %d: held-out loss %.5f", step, evaluate(model, held_out, flags))
-            save(checkpoint, model, scheduler)
+            save(checkpoint, model, scheduler, run)
+    lock.release()
 
 
 if __name__ == "__main__":
