@@ -4,6 +4,8 @@
     torchrun --standalone --nproc-per-node 2 examples/finetune.py --text chats.jsonl --out run \\
         --lora 8 --lr 5e-4 --bf16
 
+If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.
+
 The same command resumes from the last checkpoint in --out. At the end, OUT/model holds weights that
 transformers loads, and OUT/report.json the losses and each rank's memory. Copy finetune_data.py
 along with this file.
@@ -18,16 +20,19 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import finetune_data as data
 import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from filelock import FileLock, Timeout
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -36,9 +41,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import current_device, init_distributed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_1_IMPLIES = {"chat": False, "lora": None, "bf16": False}
 SCRATCH = ".finetune-partial"  # Everything is written in this folder of --out, and then renamed.
+LOCK = ".finetune-lock"
 Run = dict[str, Any]
 
 
@@ -95,6 +101,7 @@ def load_pretrained(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any,
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
+    torch.manual_seed(0)  # Weights that the files lack are drawn, alike on each rank and each time.
     try:
         # Its kernels from the hub exist for some devices only, and it raises on the others.
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -189,6 +196,8 @@ def on_rank_0(out: Path, write: Callable[[], None]) -> None:
     if dist.get_rank() == 0:
         try:
             write()
+        except SystemExit as refusal:
+            problem = [refusal.code]
         except Exception as error:  # safetensors and tokenizers don't raise OSError.
             problem = [cannot_write(out, error)]
             shutil.rmtree(out / SCRATCH, ignore_errors=True)
@@ -225,8 +234,48 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def read_record(out: Path) -> Run | None:
+    """Return the record of the run in --out, if it holds anything. Refuse another's folder."""
+    if out.is_file():
+        sys.exit(f"error: {out} is a file. Name a folder with --out.")
+    if all(path.name in (SCRATCH, LOCK) for path in out.glob("*")):
+        return None
+    try:
+        run: Run = json.loads((out / "run.json").read_bytes())
+        version, _ = run["settings"]["format"], run["losses"]
+    except FileNotFoundError:
+        sys.exit(f"error: {out} holds other files. Change --out.")
+    except (OSError, ValueError, LookupError, TypeError):
+        sys.exit(f"error: {out / 'run.json'} is damaged, or is not this script's. Change --out.")
+    if version not in (1, 2, FORMAT_VERSION):
+        sys.exit(f"error: the run in {out} has format {version}. Use the script that began it.")
+    return run
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    """Keep other jobs out of the folder. The system frees the lock of a job that is killed."""
+
+    def take() -> None:
+        read_record(out)  # Another's folder doesn't get so much as a lock.
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(out / LOCK, timeout=0))
+        except Timeout:
+            sys.exit(f"error: another job holds {out / LOCK}. Stop it, or change --out.")
+        except (OSError, NotImplementedError) as error:  # Some clusters' file systems have none.
+            say(f"note: can't lock {out}, so start no second job there: {error}")
+
+    with ExitStack() as held:
+        on_rank_0(out, take)
+        yield
+
+
+# Is it the same run?
+
+
 def open_run(flags: argparse.Namespace, text: str) -> Run:
-    """Return the record of the run in --out, or begin one. Never take over another's folder."""
+    """Return the record of the run in --out if these flags continue it, or begin one."""
     names = ("model", "batch_size", "length", "lr", "lora", "bf16")
     settings = {name: getattr(flags, name) for name in names}
     settings["chat"] = data.is_chat(flags.text, text)
@@ -234,28 +283,67 @@ def open_run(flags: argparse.Namespace, text: str) -> Run:
     out, new = flags.out, {"settings": settings | {"format": FORMAT_VERSION}, "losses": []}
 
     def begin() -> None:
-        if not any(path.name != SCRATCH for path in out.glob("*")):
+        if read_record(out) is None:
             write_record(out, new)
 
-    if out.is_file():
-        sys.exit(f"error: {out} is a file. Name a folder with --out.")
     on_rank_0(out, begin)
-    try:
-        run: Run = json.loads((out / "run.json").read_bytes())
-        stored, version, losses = run["settings"], run["settings"]["format"], run["losses"]
-    except FileNotFoundError:
-        sys.exit(f"error: {out} holds other files, or this rank can't see it. Change --out.")
-    except (OSError, ValueError, LookupError, TypeError):
-        sys.exit(f"error: {out / 'run.json'} is damaged, or is not this script's. Change --out.")
-    if version not in (1, FORMAT_VERSION):
-        sys.exit(f"error: the run in {out} has format {version}. Use the script that began it.")
-    if not losses:  # It failed before its first checkpoint, so other settings lose nothing.
+    if (run := read_record(out)) is None:
+        sys.exit(f"error: rank {dist.get_rank()} can't see rank 0's {out}. Name a shared --out.")
+    if not run["losses"]:  # It failed before its first checkpoint, so other settings lose nothing.
         return new
-    stored = FORMAT_1_IMPLIES | stored
+    stored = FORMAT_1_IMPLIES | run["settings"]
     if changed := [name for name in settings if stored.get(name) != settings[name]]:
         was = "".join(f" {name} was {stored.get(name)}." for name in changed if name != "text")
         sys.exit(f"error: the run in {out} has another {', '.join(changed)}.{was} Change --out.")
+    if (done := len(run["losses"])) > flags.steps:
+        sys.exit(
+            f"error: the run in {out} is at step {done}, and can't go back to --steps "
+            f"{flags.steps}. For a shorter run, change --out."
+        )
     return run
+
+
+def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
+    found = hashlib.sha256()
+    for tensor in tensors:
+        found.update(f"{tuple(tensor.shape)}".encode())
+        found.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
+    return found.hexdigest()
+
+
+def refuse_model(flags: argparse.Namespace, change: str) -> NoReturn:
+    sys.exit(
+        f"error: --model {flags.model} has changed since the run in {flags.out} began: {change}. "
+        "Put back the files that it had, or change --out."
+    )
+
+
+def check_contents(
+    run: Run, model: Any, examples: list[data.Example], flags: argparse.Namespace
+) -> None:
+    """A model's name stays the same when its files are replaced."""
+    found = {
+        "weights": fingerprint(weight for _, weight in sorted(model.state_dict().items())),
+        "tokens": fingerprint(row for example in examples for row in example),
+    }
+    stored = run.setdefault("fingerprints", found)  # Formats 1 and 2 began without them.
+    if stored["weights"] != found["weights"]:
+        refuse_model(flags, "it has other weights")
+    if stored["tokens"] != found["tokens"]:
+        refuse_model(flags, "its tokenizer or chat template makes other tokens of the text")
+
+
+def check_first_loss(run: Run, loss: float, tokenizer: Any, flags: argparse.Namespace) -> None:
+    """This sees an edited configuration too, and is the only evidence in formats 1 and 2."""
+    stored = run.setdefault("held_out_before", loss)
+    # Other ranks and devices round differently, and those formats kept no date for the template.
+    dated = run["settings"]["format"] < 3 and "strftime_now" in str(tokenizer.chat_template)
+    slack = 0.05 if flags.bf16 or dated else 1e-3
+    if not math.isclose(loss, stored, rel_tol=slack, abs_tol=slack):
+        refuse_model(flags, f"its held-out loss before training was {stored:.4f}, not {loss:.4f}")
+
+
+# Checkpoints and the export
 
 
 def training_state(model: Any, optimizer: torch.optim.Optimizer, lora: bool) -> dict[str, Any]:
@@ -349,10 +437,11 @@ def export(
     on_rank_0(flags.out, write)
 
 
-def finetune(flags: argparse.Namespace, text: str) -> None:
+# The job
+
+
+def train(run: Run, flags: argparse.Namespace, text: str) -> None:
     ranks, lora = dist.get_world_size(), flags.lora is not None
-    if flags.batch_size % ranks:
-        sys.exit(f"error: --batch-size must be a multiple of the {ranks} ranks.")
     # bfloat16 would round a small update away, so only frozen weights are kept in it.
     dtype = torch.bfloat16 if lora and flags.bf16 else torch.float32
     model, tokenizer = load_pretrained(flags.model, dtype)
@@ -362,23 +451,24 @@ def finetune(flags: argparse.Namespace, text: str) -> None:
             "them with peft's merge_and_unload."
         )
     if data.is_chat(flags.text, text):
-        examples, notes = data.chat_examples(text, tokenizer, flags)
+        day = date.fromisoformat(run.setdefault("date", date.today().isoformat()))
+        examples, notes = data.chat_examples(text, tokenizer, flags, run["settings"]["format"], day)
         say("\n".join([f"{len(examples):,} conversations; the assistant's part is learnt", *notes]))
     else:
-        examples = data.text_examples(text, tokenizer, flags)
-        say(f"{len(examples):,} passages of plain text")
+        examples, notes = data.text_examples(text, tokenizer, flags)
+        say("\n".join([f"{len(examples):,} passages of plain text", *notes]))
+    check_contents(run, model, examples, flags)
     examples, held_out = data.hold_out(examples, flags.batch_size)
-    run = open_run(flags, text)
 
     model = distribute(add_adapters(model, flags.lora) if lora else model, flags)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, flags.lr, weight_decay=0.0)
+    check_first_loss(run, held_out_loss(model, held_out, flags.bf16), tokenizer, flags)
     losses, checkpoint = run["losses"], None
     if losses:
         restore(checkpoint := flags.out / f"step-{len(losses)}", model, optimizer, lora)
         say(f"resumed after step {len(losses)}")
-    run["held_out_after"] = held_out_loss(model, held_out, flags.bf16)
-    run.setdefault("held_out_before", run["held_out_after"])
+        run["held_out_after"] = held_out_loss(model, held_out, flags.bf16)
 
     for step in range(len(losses), flags.steps):
         torch.manual_seed(step * ranks + dist.get_rank())  # for dropout, if the model has any
@@ -399,9 +489,19 @@ def finetune(flags: argparse.Namespace, text: str) -> None:
 
     say(f"held-out loss: {run['held_out_before']:.4f} before, {run['held_out_after']:.4f} after")
     if run["held_out_after"] > run["held_out_before"]:
-        say("note: the model got worse at what it has not seen. Lower --lr or --steps.")
+        say(
+            "note: the model got worse at what it has not seen. Begin again in another --out, "
+            "with a lower --lr or fewer --steps."
+        )
     export(model, tokenizer, training_state(model, optimizer, lora), flags, run)
     say(f"wrote {flags.out / 'model'}")
+
+
+def finetune(flags: argparse.Namespace, text: str) -> None:
+    if flags.batch_size % dist.get_world_size():
+        sys.exit(f"error: --batch-size must be a multiple of the {dist.get_world_size()} ranks.")
+    with claim(flags.out):
+        train(open_run(flags, text), flags, text)
 
 
 def main() -> None:

@@ -4,7 +4,10 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 IGNORED = -100  # The label that cross_entropy leaves out.
 ROLES = ("system", "developer", "user", "assistant", "tool")
+VITAL_KEYS = ("tools", "functions", "weight")  # Without these, a line would teach something else.
 SHAPE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi!"}]}'
+Template = Callable[..., str]
 
 
 class Example(NamedTuple):
@@ -59,6 +64,9 @@ def parse(line: str) -> dict[str, Any]:
         if str(role).strip().lower() not in ROLES:
             raise ValueError(f'message {number} needs a "role" from {ROLES}, not {role!r}.')
         message["role"] = str(role).strip().lower()
+        if message.get("tool_calls") and not message.get("content"):
+            message["content"] = ""
+            continue
         if not isinstance(message.get("content"), str):
             raise ValueError(f'message {number} needs a string as its "content".')
         if message["role"] == "assistant" and not message["content"].strip():
@@ -69,19 +77,96 @@ def parse(line: str) -> dict[str, Any]:
     return record
 
 
-def render(record: dict[str, Any], tokenizer: Any) -> Iterator[tuple[str, list[range]]]:
+def take_system(record: dict[str, Any]) -> None:
+    """Make the line's "system" its first message."""
+    if not (system := record.pop("system", None)):
+        return
+    if not isinstance(system, str):
+        raise ValueError('its "system" must be a string.')
+    first = record["messages"][0]
+    if first["role"] not in ("system", "developer"):
+        record["messages"].insert(0, {"role": "system", "content": system})
+    elif first["content"] != system:
+        raise ValueError('it has both a "system" and another system message. Keep one.')
+
+
+def take_weights(record: dict[str, Any]) -> list[int]:
+    """Return the turns of the answers with a "weight" of 0, which are context and not learnt."""
+    weights = {turn: record["messages"][turn].pop("weight", None) for turn in answers_in(record)}
+    for weight in weights.values():
+        if weight not in (None, 0, 1):
+            raise ValueError(f'an answer\'s "weight" must be 0 or 1, not {json.dumps(weight)}.')
+    if all(weight == 0 for weight in weights.values()):
+        raise ValueError('every answer has a "weight" of 0, so it teaches nothing. Remove it.')
+    return [turn for turn, weight in weights.items() if weight == 0]
+
+
+def answers_in(record: dict[str, Any]) -> list[int]:
+    return [n for n, message in enumerate(record["messages"]) if message["role"] == "assistant"]
+
+
+def filled(mapping: dict[str, Any]) -> list[str]:
+    """Exported tables give every line every key, and leave most of them empty."""
+    return [key for key, value in mapping.items() if value not in (None, "", [], {})]
+
+
+def template_on(day: date, tokenizer: Any) -> Template:
+    """Some chat templates write today's date. Fix it, so that a run's examples never change."""
+
+    def write(messages: list[dict[str, Any]], tools: Any, **options: Any) -> Any:
+        source = re.sub(
+            r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""",
+            lambda call: json.dumps(day.strftime(call[2])),
+            tokenizer.get_chat_template(tools=tools),
+        )
+        return tokenizer.apply_chat_template(
+            messages, tools=tools, chat_template=source, tokenize=False, **options
+        )
+
+    return write
+
+
+def unwritten(record: dict[str, Any], template: Template) -> Iterator[tuple[str, bool]]:
+    """Name each part of a line that the template doesn't write, and say whether it is vital.
+
+    A template passes over what it doesn't know without a word. So take each part away, and see
+    whether the text changes.
+    """
+    messages, tools = record["messages"], record.get("tools")
+
+    def write(messages: list[dict[str, Any]], tools: Any = tools) -> str | None:
+        with suppress(Exception):  # A template that fails without a part does use it.
+            return template(messages, tools=tools)
+        return None
+
+    for key in filled(record):
+        if key != "messages" and (key != "tools" or write(messages) == write(messages, None)):
+            yield f'a line\'s "{key}"', key in VITAL_KEYS
+    # Each turn is tried up to its own answer, since a template may drop reasoning after that.
+    for before, answer in pairwise([-1, *answers_in(record)]):
+        whole = write(messages[: answer + 1])
+        for turn in range(before + 1, answer + 1):
+            message = messages[turn]
+            for key in (key for key in filled(message) if key != "role"):
+                without = {"content": ""} | {k: v for k, v in message.items() if k != key}
+                if write([*messages[:turn], without, *messages[turn + 1 : answer + 1]]) == whole:
+                    name = f'the "{key}" of a message from the role "{message["role"]}"'
+                    yield name, key == "content" or turn == answer
+
+
+def render(
+    record: dict[str, Any], skipped: list[int], template: Template
+) -> Iterator[tuple[str, list[range]]]:
     """Yield the conversation as the template writes it, and where the assistant's answers are.
 
     Few templates mark those places. An answer is what its turn adds to the prompt from which the
     model would generate, which includes the token that ends the turn.
     """
-    messages, options = record["messages"], {"tools": record.get("tools"), "tokenize": False}
+    messages, tools = record["messages"], record.get("tools")
     text, answers = "", list[range]()
-    for turn in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
-        prompt = tokenizer.apply_chat_template(
-            messages[:turn], add_generation_prompt=True, **options
-        )
-        answered = tokenizer.apply_chat_template(messages[: turn + 1], **options).rstrip()
+    for turn in (turn for turn in answers_in(record) if turn not in skipped):
+        prompt = template(messages[:turn], tools=tools, add_generation_prompt=True)
+        answered = template(messages[: turn + 1], tools=tools).rstrip()
         if not answered.startswith(prompt):
             raise ValueError(
                 f"the chat template doesn't write message {turn + 1} after its own prompt, so the "
@@ -106,20 +191,45 @@ def label(text: str, answers: list[range], tokenizer: Any) -> Example:
     return Example(tokens, tokens.where(torch.tensor(learn), IGNORED))
 
 
-def chat_examples(
-    text: str, tokenizer: Any, flags: argparse.Namespace
+def read_line(
+    line: str, tokenizer: Any, template: Template, version: int
 ) -> tuple[list[Example], list[str]]:
-    """Return the conversations, and notes on those that are longer than --length."""
+    """Return a conversation's examples, and the names of what goes unused."""
+    record, skipped = parse(line), []
+    strict = (
+        version >= 3
+    )  # A run of an earlier format goes on with the examples that it began with.
+    if strict:
+        take_system(record)
+        skipped = take_weights(record)
+    examples = [label(*each, tokenizer) for each in render(record, skipped, template)]
+    unused = dict(unwritten(record, template))
+    if strict and (lost := [name for name, vital in unused.items() if vital]):
+        raise ValueError(
+            f"the chat template would drop {' and '.join(lost)}. Remove that, write it into a "
+            "content that the template keeps, or name a --model whose template has it."
+        )
+    return examples, list(unused)
+
+
+def chat_examples(
+    text: str, tokenizer: Any, flags: argparse.Namespace, version: int = 3, day: date | None = None
+) -> tuple[list[Example], list[str]]:
+    """Return the examples of a run of that format and first day, and notes on all that is lost."""
     if not tokenizer.chat_template:
         sys.exit(f"error: {flags.model} has no chat template. Name an instruction-tuned --model.")
+    template = template_on(day or date.today(), tokenizer)
     examples, cut, left_out, longest = [], list[int](), list[int](), 0
+    first_unused: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):  # splitlines also splits inside strings.
         if not line.strip():
             continue
         try:
-            whole = [label(*each, tokenizer) for each in render(parse(line), tokenizer)]
+            whole, unused = read_line(line, tokenizer, template, version)
         except Exception as error:  # A template is a program, and may raise anything.
             sys.exit(f"error: {flags.text}, line {number}: {error}")
+        for name in unused:
+            first_unused.setdefault(name, number)
         # The first token is only an input, and the last only a label.
         kept = [Example(*(row[: flags.length + 1] for row in each)) for each in whole]
         kept = [each for each in kept if (each.labels[1:] != IGNORED).any()]
@@ -128,7 +238,10 @@ def chat_examples(
             (cut if kept else left_out).append(number)
             longest = max(longest, size)
     fates = {"cut short": cut, "left out, since no answer begins in time": left_out}
-    return examples, [
+    notes = [
+        f"note: this run ignores {name}, first on line {n}." for name, n in first_unused.items()
+    ]
+    return examples, notes + [
         f"note: {len(lines):,} conversation(s) longer than --length {flags.length} {fate}, the "
         f"first on line {lines[0]}. --length {longest} would hold them all."
         for fate, lines in fates.items()
@@ -136,14 +249,20 @@ def chat_examples(
     ]
 
 
-def text_examples(text: str, tokenizer: Any, flags: argparse.Namespace) -> list[Example]:
+def text_examples(
+    text: str, tokenizer: Any, flags: argparse.Namespace
+) -> tuple[list[Example], list[str]]:
+    """Return the passages, and a note on what is left over."""
     tokens, size = tokenizer(text, verbose=False).input_ids, flags.length + 1
     if len(tokens) < (needed := 2 * flags.batch_size * size):
         sys.exit(
             f"error: {flags.text} has {len(tokens):,} tokens, and two batches take {needed:,}. "
             "Use more text, or lower --length or --batch-size."
         )
-    return [Example(passage, passage) for passage in torch.tensor(tokens).unfold(0, size, size)]
+    examples = [Example(passage, passage) for passage in torch.tensor(tokens).unfold(0, size, size)]
+    rest = len(tokens) % size
+    note = f"note: the last {rest} token(s) don't fill a passage, and are left out."
+    return examples, [note] if rest else []
 
 
 def hold_out(examples: list[Example], size: int) -> tuple[list[Example], list[Example]]:

@@ -9,7 +9,8 @@ import resource
 import shutil
 import subprocess
 import sys
-from datetime import timedelta
+import tarfile
+from datetime import date, timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ import finetune_data as data
 import pytest
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from finetune_inputs import conversations, save_model
 
 from everyrank import tiny
@@ -45,7 +47,7 @@ def run(inputs):
     """Run the script on two ranks that import transformers once. Return its error, if any."""
     folder = str(Path(finetune.__file__).parent)
 
-    def on_a_rank(flags, largest_file):
+    def on_a_rank(flags, largest_file, cwd):
         sys.path.append(folder)
         import finetune
 
@@ -53,7 +55,8 @@ def run(inputs):
         if largest_file is not None:  # Writes fail part of the way, as on a full disk.
             resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, before[1]))
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # pytest's stdout is a file too.
+            # pytest's stdout is a file too.
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.chdir(cwd):
                 finetune.finetune(flags, finetune.data.read_text(flags.text))
         except SystemExit as stop:
             return stop.code
@@ -65,7 +68,8 @@ def run(inputs):
 
         def run(out, *words, largest_file=None):
             flags = parse(inputs, out, *words)
-            errors = session.call(Call(on_a_rank, (flags, largest_file)), timedelta(seconds=90))
+            call = Call(on_a_rank, (flags, largest_file, Path.cwd()))
+            errors = session.call(call, timedelta(seconds=90))
             assert bool(errors[0]) == bool(errors[1]), errors
             return errors[0]
 
@@ -78,6 +82,11 @@ def report(out):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def listing(out):
+    """Some versions of filelock leave their file behind, and some don't."""
+    return sorted(set(os.listdir(out)) - {".finetune-lock"})
 
 
 def plain_loss(model, batch):
@@ -94,7 +103,7 @@ def assert_as_one_plain_process(out, text, tolerance):
     if flags.chat:
         examples, _ = data.chat_examples(text, tokenizer, flags)
     else:
-        examples = data.text_examples(text, tokenizer, flags)
+        examples, _ = data.text_examples(text, tokenizer, flags)
     examples, held_out = data.hold_out(examples, flags.batch_size)
     if flags.lora:
         model = finetune.add_adapters(model, flags.lora)
@@ -121,7 +130,7 @@ def assert_as_one_plain_process(out, text, tolerance):
 def test_two_ranks_resume_and_export_what_one_plain_process_learns(run, tmp_path, layout, method):
     for steps in (2, 4):
         assert not run(tmp_path, f"--steps={steps}", *layout.split(), *method.split())
-    assert sorted(os.listdir(tmp_path)) == ["model", "report.json", "run.json", "step-4"]
+    assert listing(tmp_path) == ["model", "report.json", "run.json", "step-4"]
     assert_as_one_plain_process(tmp_path, conversations(), 0.03 if "bf16" in method else 1e-4)
     saved = finetune.dcp.FileSystemReader(tmp_path / "step-4").read_metadata().state_dict_metadata
     weights = {name: saved[name] for name in saved if name.startswith("model.")}
@@ -166,7 +175,7 @@ def test_nothing_of_the_users_is_deleted(run, tmp_path):
         ("out/run.json", '{"tool": "another"}', "not this script's"),
         ("out/run.json", "[]", "not this script's"),
         ("out/run.json", '{"settings": {', "damaged"),
-        ("out/run.json", '{"settings": {"format": 3}, "losses": []}', "has format 3"),
+        ("out/run.json", '{"settings": {"format": 4}, "losses": []}', "has format 4"),
     ],
 )
 def test_what_is_not_a_run_is_left_alone(run, tmp_path, name, content, said):
@@ -186,6 +195,90 @@ def test_a_run_keeps_its_settings(run, tmp_path):
     assert files(out) == before
 
 
+def test_a_run_cannot_go_back_to_fewer_steps(run, tmp_path):
+    assert not run(tmp_path, "--steps=2")
+    before = files(tmp_path)
+    assert "is at step 2, and can't go back to --steps 1" in run(tmp_path, "--steps=1")
+    assert files(tmp_path) == before
+
+
+def scale_weight(model, factor):
+    from safetensors.torch import load_file, save_file
+
+    weights = {name: w.clone() for name, w in load_file(model / "model.safetensors").items()}
+    weights["model.norm.weight"] *= factor
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+
+
+def rewrite(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda model: scale_weight(model, 1.00001), "it has other weights"),
+        (lambda model: rewrite(model / "chat_template.jinja", "kind", "curt"), "other tokens"),
+        (lambda model: rewrite(model / "config.json", '"silu"', '"tanh"'), "its held-out loss"),
+    ],
+    ids=["weights", "template", "configuration"],
+)
+def test_a_model_whose_files_have_changed_is_refused(run, inputs, tmp_path, change, said):
+    model, out = shutil.copytree(inputs / "model", tmp_path / "model"), tmp_path / "out"
+    assert not run(out, f"--model={model}", "--lora=2", "--steps=1")
+    before = files(out)
+    change(model)
+    assert said in run(out, f"--model={model}", "--lora=2", "--steps=2")
+    assert files(out) == before
+    shutil.copytree(inputs / "model", model, dirs_exist_ok=True)
+    assert not run(out, f"--model={model}", "--lora=2", "--steps=2")
+
+
+@pytest.mark.parametrize(
+    ("archive", "words"),
+    [
+        ("finetune", "--text=text.txt --length=8 --lr=0.02 --steps=7"),
+        ("finetune_2", "--text=chats.jsonl --lora=2 --steps=5"),
+    ],
+    ids=["format 1", "format 2"],
+)
+def test_a_released_run_goes_on_as_it_did_but_only_with_its_model(
+    run, tmp_path, monkeypatch, archive, words
+):
+    with tarfile.open(Path(__file__).parents[1] / f"release/{archive}.tar.xz") as stored:
+        stored.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    model, out, words = Path("model"), Path("run"), ["--model=model", *words.split()]
+    scale_weight(model, 4)
+    assert "its held-out loss before training was" in run(out, *words)
+    scale_weight(model, 1 / 4)
+    assert not run(out, *words)
+    expected = json.loads(Path("expected.json").read_text())
+    for key in ("losses", "held_out_before", "held_out_after"):
+        assert report(out)[key] == pytest.approx(expected[key], abs=1e-4)
+    scale_weight(model, 1.00001)
+    assert "it has other weights" in run(out, *words)
+
+
+def test_a_template_that_writes_the_date_gets_that_of_the_runs_first_day(run, inputs, tmp_path):
+    model, out = shutil.copytree(inputs / "model", tmp_path / "model"), tmp_path / "out"
+    rewrite(model / "chat_template.jinja", "Be kind.", "{{ strftime_now('%d %b') }}")
+    assert not run(out, f"--model={model}", "--steps=1")
+    began = report(out)["date"]
+    rewrite(out / "run.json", began, str(date.fromisoformat(began) - timedelta(days=1)))
+    assert "other tokens" in run(out, f"--model={model}", "--steps=2")  # It reads no clock.
+
+
+def test_a_second_job_is_refused_and_touches_nothing(run, tmp_path):
+    (tmp_path / finetune.SCRATCH).mkdir()
+    (tmp_path / finetune.SCRATCH / "half").write_text("the first job's")
+    with FileLock(tmp_path / ".finetune-lock"):
+        assert "another job holds" in run(tmp_path, "--steps=1")
+    assert listing(tmp_path) == [finetune.SCRATCH]
+    assert (tmp_path / finetune.SCRATCH / "half").exists()
+    assert not run(tmp_path, "--steps=1")
+
+
 def test_exported_adapters_are_refused_as_a_model(run, tmp_path):
     assert not run(tmp_path / "first", "--steps=1", "--lora=2")
     assert "holds adapters" in run(tmp_path / "second", f"--model={tmp_path / 'first/model'}")
@@ -193,7 +286,7 @@ def test_exported_adapters_are_refused_as_a_model(run, tmp_path):
 
 def test_a_last_update_that_diverges_is_an_error_and_a_lower_rate_then_works(run, tmp_path):
     assert "diverged" in run(tmp_path, "--steps=1", "--lr=1e10")
-    assert os.listdir(tmp_path) == ["run.json"]
+    assert listing(tmp_path) == ["run.json"]
     assert not run(tmp_path, "--steps=1")
     assert report(tmp_path)["settings"]["lr"] == 0.01
 

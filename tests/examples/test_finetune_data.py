@@ -1,6 +1,7 @@
 """What the fine-tuning script makes of a file: which tokens are learnt, and what is refused."""
 
 import argparse
+import json
 from itertools import groupby
 from pathlib import Path
 
@@ -69,6 +70,100 @@ def test_a_bad_line_is_named_by_its_number(bad, said):
         read(f"{line('a', 'b')}\n\n{bad}\n")
 
 
+CALL = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]
+# Like Qwen3's, it writes tools and calls, and the reasoning of the last answer alone.
+WITH_TOOLS = "{{ tools | tojson if tools }}" + TEMPLATE.replace(
+    "{{ m.content }}",
+    "{{ m.reasoning if loop.last }}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}[{{ call.function.name }}]{% endfor %}",
+)
+
+
+def extended(turn=None, **keys):
+    """Two questions and their answers, with more keys in one message or else in the line."""
+    record = json.loads(line("1", "one", "2", "two"))
+    (record if turn is None else record["messages"][turn]).update(keys)
+    return json.dumps(record)
+
+
+@pytest.mark.parametrize(
+    ("turn", "weight", "answers"),
+    [
+        (1, 0, ["two</s>"]),
+        (3, 0.0, ["one</s>"]),
+        (1, 1, ["one</s>", "two</s>"]),
+        (1, None, ["one</s>", "two</s>"]),
+    ],
+)
+def test_an_answer_of_weight_0_is_only_context(turn, weight, answers):
+    tokenizer = make_tokenizer()
+    [example], notes = read(extended(turn, weight=weight), tokenizer)
+    assert learnt(example, tokenizer) == answers and not notes
+    assert "one" in tokenizer.decode(example.tokens)
+
+
+def test_a_lines_system_is_its_first_message():
+    tokenizer = make_tokenizer()
+    [example], notes = read(extended(system="Be brief."), tokenizer)
+    assert tokenizer.decode(example.tokens).startswith("<s>system\nBe brief.</s>\n<s>user\n1")
+    assert learnt(example, tokenizer) == ["one</s>", "two</s>"] and not notes
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        (extended(1, tool_calls=CALL), "one[add]</s>"),
+        (extended(1, tool_calls=CALL, content=None), "[add]</s>"),
+        (extended(1, reasoning="hm, "), "hm, one</s>"),
+        (extended(tools=CALL), "one</s>"),
+    ],
+    ids=["call", "only a call", "reasoning", "tools"],
+)
+def test_what_the_template_writes_is_kept(text, first):
+    tokenizer = make_tokenizer(WITH_TOOLS)
+    examples, notes = read(text, tokenizer, length=300)
+    assert learnt(examples[0], tokenizer)[0] == first and not notes
+
+
+@pytest.mark.parametrize(
+    ("bad", "said"),
+    [
+        (extended(1, tool_calls=CALL), 'would drop the "tool_calls"'),
+        (extended(3, tool_calls=CALL, content=None), 'would drop the "tool_calls"'),
+        (extended(1, train=False), 'would drop the "train"'),
+        (extended(tools=CALL), 'would drop a line\'s "tools"'),
+        (extended(weight=0), 'would drop a line\'s "weight"'),
+        (extended(2, role="tool"), 'would drop the "content" .* "tool"'),
+        (extended(1, weight=0.5), '"weight" must be 0 or 1, not 0.5'),
+        (extended(1, weight="0"), '"weight" must be 0 or 1, not "0"'),
+        (line("a", "b").replace('"b"', '"b", "weight": 0'), "teaches nothing"),
+        (extended(system=["a"]), '"system" must be a string'),
+        (extended(system="a").replace('"user"', '"system"', 1), "Keep one"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(bad, said):
+    no_tools = TEMPLATE.replace("m in messages", "m in messages if m.role != 'tool'")
+    with pytest.raises(SystemExit, match=f"line 2: .*{said}"):
+        read(f"{line('a', 'b')}\n{bad}", make_tokenizer(no_tools))
+
+
+def test_keys_that_only_describe_a_line_are_named_once_and_empty_ones_never():
+    lines = [extended(1, tool_calls=None), extended(tools=[], system=""), extended(0, name="A")]
+    examples, notes = read("\n".join([*lines, extended(id=1), extended(id=2)]))
+    assert len(examples) == 5 and notes == [
+        'note: this run ignores the "name" of a message from the role "user", first on line 3.',
+        'note: this run ignores a line\'s "id", first on line 4.',
+    ]
+
+
+def test_a_run_of_format_2_is_told_what_it_goes_on_ignoring():
+    flags = argparse.Namespace(text="chats.jsonl", length=200)
+    text = f"{extended(1, weight=0)}\n{extended(system='a')}"
+    _, notes = data.chat_examples(text, make_tokenizer(), flags, 2)
+    assert len(notes) == 2 and '"weight"' in notes[0] and '"system"' in notes[1]
+
+
 def test_long_conversations_are_cut_or_left_out_and_the_length_that_holds_them_is_right():
     text = "\n".join([line("a", "b"), line("a", "b" * 30), line("a" * 40, "b")])
     examples, notes = read(text, length=45)
@@ -121,7 +216,10 @@ def test_too_little_text_is_refused_and_enough_is_split_without_overlap():
     text = "".join(map(chr, range(65, 104)))
     with pytest.raises(SystemExit, match="19 tokens, and two batches take 20"):
         data.text_examples(text[:18], tokenizer, flags)
-    examples, held_out = data.hold_out(data.text_examples(text, tokenizer, flags), 2)
+    assert "the last 4 token(s)" in data.text_examples(text[:-1], tokenizer, flags)[1][0]
+    examples, notes = data.text_examples(text, tokenizer, flags)
+    assert not notes
+    examples, held_out = data.hold_out(examples, 2)
     epoch = [each for step in range(3) for each in data.batch_for(step, examples, 2)]
     seen = [token for each in epoch + held_out for token in each.labels.tolist()]
     assert sorted(seen) == sorted(tokenizer(text).input_ids)
