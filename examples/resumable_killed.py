@@ -3,6 +3,8 @@
     export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
     torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable_killed.py
 
+If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.
+
 Start it in an empty folder. Each rank leaves its last weights there, to compare with another run's.
 """
 
