@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +56,6 @@ _INVISIBLE_ERROR = 16  # of 255, in any channel of any pixel
 
 # While the site is built, this receives each figure's PNG, alt text and width on the page.
 _sink: Callable[[bytes, str, int], None] | None = None
-_numbers = itertools.count(1)
 
 
 def subplots(nrows: int = 1, ncols: int = 1, **options: Any) -> tuple[Figure, Any]:
@@ -76,7 +75,8 @@ def show(fig: Figure, *, alt: str) -> None:
     """Show ``fig``, with ``alt`` as its description for readers who cannot see it.
 
     In a notebook and on the site, the figure appears under its cell. A script prints ``alt`` and,
-    if the environment variable ``EVERYRANK_FIGURES`` names a folder, saves the figure there.
+    if the environment variable ``EVERYRANK_FIGURES`` names a folder, saves the figure there,
+    under the first free name of ``figure_1.png``, ``figure_2.png`` and so on.
     A notebook's ranks can show figures too. Under ``torchrun`` only rank 0 does so.
     """
     if not isinstance(fig, Figure):
@@ -183,12 +183,15 @@ def _save(png: bytes) -> str:
     folder = os.environ.get("EVERYRANK_FIGURES")
     if not folder:
         return "to save figures, set EVERYRANK_FIGURES to a folder"
-    path = Path(folder, f"figure_{next(_numbers)}.png").absolute()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(png)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            path = Path(folder, f"figure_{number}.png").absolute()
+            with suppress(FileExistsError), path.open("xb") as file:
+                file.write(png)
+                break
     except OSError as error:
         raise OSError(
-            f"cannot save {path} ({error.strerror}): set EVERYRANK_FIGURES to a writable folder"
+            f"cannot save in {folder} ({error.strerror}): set EVERYRANK_FIGURES to a writable one"
         ) from error
     return f"saved as {path}"

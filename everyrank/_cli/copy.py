@@ -13,6 +13,33 @@ from everyrank._lessons import PAGES, ROOT, WELCOME, all_lessons
 
 _NOTEBOOKS = ROOT / "notebooks"
 _LINK = re.compile(rb"\]\((?!/)([\w./-]+)[#)]")
+# In a clone, the folder also holds what the reader has made there, and git may not be at hand.
+_EXAMPLES = [
+    ROOT / "examples" / name
+    for name in (
+        "best_so_far.py",
+        "careless_port.py",
+        "device_tests/checks.py",
+        "device_tests/test_cuda_only.py",
+        "device_tests/test_planted_bugs.py",
+        "device_tests/test_ported.py",
+        "device_tests/test_with_plugin.py",
+        "finetune.py",
+        "finetune_data.py",
+        "hang.py",
+        "hello_ddp.py",
+        "resumable.py",
+        "resumable_killed.py",
+        "score.py",
+        "stuck_rank.py",
+        "tensor_parallel.py",
+        "train.sbatch",
+        "train_ddp.py",
+        "train_fsdp.py",
+        "train_single.py",
+        "where_am_i.py",
+    )
+]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -44,7 +71,10 @@ def main(argv: Sequence[str]) -> int:
         print("".join(f"  {path}\n" for path in kept), end="")
     welcome = shlex.quote(str(folder / WELCOME.name))
     print(f"Open the welcome page with JupyterLab (pip install jupyterlab): jupyter lab {welcome}")
-    return 0
+    missing = [path for path in _EXAMPLES if not path.is_file()]
+    for path in missing:
+        print(f"everyrank copy: {path} is missing. Put it back, and copy again.", file=sys.stderr)
+    return 1 if missing else 0
 
 
 def _files() -> dict[str, bytes]:
@@ -58,7 +88,8 @@ def _files() -> dict[str, bytes]:
         if source.suffix in (".ipynb", ".md"):
             for link in dict.fromkeys(_LINK.findall(content)):
                 target = Path(os.path.normpath(source.parent / link.decode()))
-                if not _original(target).is_file():
+                readers = target.is_relative_to(ROOT / "examples") and target not in _EXAMPLES
+                if readers or not _original(target).is_file():
                     continue
                 if not target.is_relative_to(_NOTEBOOKS):
                     moved = posixpath.relpath(
@@ -72,10 +103,7 @@ def _files() -> dict[str, bytes]:
                     rst = f"docs/{target.stem}.rst"
                     files[rst] = (ROOT / rst).read_bytes()
         files[_place(source)] = content
-    for example in sorted((ROOT / "examples").rglob("*.*")):
-        if "__pycache__" not in example.parts and not example.name.startswith("."):
-            files[example.relative_to(ROOT).as_posix()] = example.read_bytes()
-    return files
+    return files | {_place(path): path.read_bytes() for path in _EXAMPLES if path.is_file()}
 
 
 def _original(path: Path) -> Path:

@@ -91,6 +91,18 @@ def test_a_script_saves_its_figures_without_a_window_or_a_warning(tmp_path):
     assert all(str(path) in done.stdout for path in saved)
 
 
+def test_the_figures_of_an_earlier_script_are_kept(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("EVERYRANK_FIGURES", str(tmp_path))
+    earlier = [tmp_path / f"figure_{number}.png" for number in range(1, 100)]
+    for path in earlier:
+        path.write_text("another lesson's")
+    figures.show(figures.subplots()[0], alt="Empty.")
+    assert {path.read_bytes() for path in earlier} == {b"another lesson's"}
+    assert (tmp_path / "figure_100.png").read_bytes().startswith(b"\x89PNG")
+    assert str(tmp_path / "figure_100.png") in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("rank", "folder", "says"), [("1", "out", False), ("0", "", True)])
 def test_only_rank_0_saves_and_only_when_asked(tmp_path, monkeypatch, capsys, rank, folder, says):
     monkeypatch.chdir(tmp_path)
