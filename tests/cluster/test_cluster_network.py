@@ -1,7 +1,9 @@
-"""What the multi_node lesson says about network interfaces, and can't show on one machine."""
+"""What the course says about host names and network interfaces, and can't show on one machine."""
 
 import pytest
-from machines import finish, until
+from machines import Machine, finish, until
+
+from everyrank import examples
 
 pytestmark = pytest.mark.cluster
 
@@ -36,3 +38,11 @@ def test_the_doctor_finds_that_and_its_advice_works(start):
 
     report, _ = finish(start(*DOCTOR, GLOO_SOCKET_IFNAME="eth0"))
     assert "192.0.2.1" in report and "192.0.2.2" in report
+
+
+def test_the_cure_for_a_host_name_that_does_not_resolve(root):
+    script, cure = examples.path("hello_ddp.py"), "--local-addr 127.0.0.1"
+    assert cure in script.read_text()
+    with Machine(root, "nameless", {}) as machine:
+        log = machine.run("torchrun", *cure.split(), "--standalone", "--nproc-per-node=2", script)
+    assert log.count("the weights add up to") == 2, log

@@ -6,6 +6,7 @@ configuration and a spool of their own.
 
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -59,8 +60,9 @@ from everyrank.accelerator import find_place
 visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
 torch.accelerator.device_count = visible.__len__
 place = find_place()
-assert place.local_size <= len(visible), "too few devices, so the CPU"
-os.write(1, f"takes GPU {visible[place.local_rank]}\\n".encode())
+assert place.own_devices or place.local_size <= len(visible), "too few devices"
+gpu = visible[place.local_rank % len(visible)]
+os.write(1, f"local {place.local_rank} of {place.local_size} takes GPU {gpu}\\n".encode())
 """
 
 
@@ -141,6 +143,18 @@ def test_srun_starts_ranks_without_torchrun(login):
     ]
 
 
+def test_srun_in_an_interactive_shell_starts_one_job_and_the_shell_is_alone(login):
+    need("bsdutils", "script")
+    (login.disk / "place.py").write_text(REPORT_PLACE)
+    alone = "from everyrank.accelerator import find_place; print('the shell has', find_place())"
+    typed = f"python -c {shlex.quote(alone)}; srun --overlap --ntasks=2 python place.py; true"
+    shell = ["srun", "--nodes=1", "--ntasks=2", "--pty", "bash", "--norc", "-ic"]
+    command = shlex.join([*shell, f'if [ "$SLURM_PROCID" = 0 ]; then {typed}; fi'])
+    log = login.run("script", "--quiet", "--return", "--command", command, "/dev/null")
+    assert "the shell has None" in log, log
+    assert all(f"rank {rank}, local {rank} of 2, sum 1" in log for rank in range(2)), log
+
+
 def test_watch_explains_a_script_that_srun_started(login):
     script = shutil.copy(ROOT / "tests/cluster/programs/own_script.py", login.disk)
     srun = ("srun", "--nodes=2", "--ntasks=3", "python", "-m", "everyrank", "watch")
@@ -173,3 +187,4 @@ def test_a_copy_of_the_helper_works_alone(login, own_project):
 def test_each_task_takes_its_own_gpu_however_slurm_binds_them(login, flags):
     log = login.run("srun", "--nodes=1", "--ntasks=2", *flags.split(), "python", "-c", REPORT_GPU)
     assert sorted(re.findall(r"takes GPU (\d)", log)) == ["0", "1"], log
+    assert sorted(re.findall(r"local (\d) of 2", log)) == ["0", "1"], log
