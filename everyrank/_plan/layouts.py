@@ -67,12 +67,7 @@ def preparation(subject: Subject, request: Request, shape: Shape) -> list[str]:
             "for block in blocks:",
             "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
         ]
-    if request.precision == "bfloat16" or (request.lora and request.precision == "mixed"):
-        if subject.config is None:
-            lines.append("model.bfloat16()" + "  # Cast its inputs too." * (not request.lora))
-        else:
-            lines.append("for p in model.parameters():  # Not buffers: positions need float32.")
-            lines.append("    p.data = p.data.bfloat16()")
+    lines += _casting(subject, request)
     if request.lora:
         keep = ", autocast_adapter_dtype=False" * (request.precision == "bfloat16")
         lines += [
@@ -112,6 +107,18 @@ def autocasts(subject: Subject, request: Request, shape: Shape) -> bool:
     """FSDP's policy casts weights and not buffers, and batch norm takes only one type for both."""
     has_statistics = any(hasattr(module, "running_mean") for module in subject.model.modules())
     return request.precision == "mixed" and (not shape.shards or has_statistics)
+
+
+def _casting(subject: Subject, request: Request) -> list[str]:
+    """Every precision needs one: ``from_pretrained`` gives whatever type the file has."""
+    if request.precision == "float32" or (request.precision == "mixed" and not request.lora):
+        return ["model.float()  # It may have been loaded in 16 bits."]
+    if subject.config is None:
+        return ["model.bfloat16()" + "  # Cast its inputs too." * (not request.lora)]
+    return [
+        "for p in model.parameters():  # Not buffers: positions need float32.",
+        "    p.data = p.data.bfloat16()",
+    ]
 
 
 def _sharding(subject: Subject, request: Request, shape: Shape) -> list[str]:

@@ -43,7 +43,7 @@ def rehearse(request: Request, shape: Shape) -> list[Rehearsal]:
         if is_ddp := not shape.shards and shape.replicas > 1:
             _imitate_ddp(trained, meter)
         in_bfloat16 = request.precision == "bfloat16"
-        inputs = fake.on_cpu(subject.inputs, torch.bfloat16 if in_bfloat16 else None)
+        inputs = fake.on_cpu(subject.inputs, torch.bfloat16 if in_bfloat16 else torch.float32)
         meter.begin()
         with torch.autocast(
             "cpu", torch.bfloat16, enabled=layouts.autocasts(subject, request, shape)

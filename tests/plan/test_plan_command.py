@@ -218,3 +218,36 @@ def test_time_is_the_longer_of_arithmetic_and_traffic_plus_what_cannot_overlap()
     assert seconds(Shape(2, 8), "all_reduce", (0, 8)) == pytest.approx(100 / 50 + 2 * hop)
     exposed = 0.1 + 2 * (within + 7 * hop)
     assert seconds(Shape(1, 2, 8), "all_reduce", range(8)) == pytest.approx(exposed)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_lines_give_the_planned_precision_whatever_the_file_has(tmp_path, stored):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 20, "num_hidden_layers": 1}
+    tiny = transformers.LlamaConfig(**sizes, num_attention_heads=2)
+    transformers.LlamaForCausalLM(tiny).to(stored).save_pretrained(tmp_path)
+    half, full = torch.bfloat16, torch.float32
+    for precision, lora, trained, frozen in [
+        ("mixed", None, full, None),
+        ("float32", None, full, None),
+        ("bfloat16", None, half, None),
+        ("mixed", 2, full, half),
+        ("float32", 2, full, full),
+        ("bfloat16", 2, half, half),
+    ]:
+        asked = request(tmp_path, devices=1, precision=precision, lora=lora)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert model.dtype == stored
+        names = {"torch": torch, "model": model, "device": torch.device("cpu")}
+        exec(layouts.code(models.build(asked), asked, Shape(1)), names)
+        found = {(p.requires_grad, p.dtype) for p in names["model"].parameters()}
+        assert found == {(True, trained), *[(False, frozen)] * bool(lora)}, (precision, lora)
+
+
+def test_a_functions_model_is_planned_in_the_precision_that_was_asked_for():
+    def job():
+        return nn.Linear(1000, 1000).bfloat16(), torch.ones(1000).bfloat16(), torch.sum
+
+    (layout,) = plan(job, devices=1, memory=1, precision="float32").layouts
+    assert layout.memory["weights"] == 4 * 1_001_000
