@@ -116,10 +116,13 @@ def test_the_second_source_follows_the_first(serve):
     assert server.requests == [FIRST] * 3 + [SECOND]
 
 
-def test_the_real_second_source_is_on_another_host():
+def test_the_real_sources_begin_with_the_quick_ones_on_different_hosts():
+    slow = ["toronto" in source[0].url for source in SOURCES]
+    assert slow == sorted(slow) and "huggingface.co" in SOURCES[0][0].url
     assert len({source[0].url.split("/")[2] for source in SOURCES[:2]}) == 2
     without_pyarrow = [source[0].url for source in SOURCES if source[0].path.suffix != ".parquet"]
     assert len({url.split("/")[2] for url in without_pyarrow[:2]}) == 2
+    assert "toronto" not in without_pyarrow[0]
     for file in (file for source in SOURCES for file in source):
         assert file.url.startswith("https://")
         assert len(bytes.fromhex(file.checksum)) == hashlib.new(file.algorithm).digest_size
@@ -149,6 +152,14 @@ def test_tables_are_not_fetched_if_they_could_not_be_read(serve, monkeypatch):
     with pytest.raises(DataError, match=r"not tried: .*pip install pyarrow"):
         download()
     assert server.requests == [FIRST] * 3
+
+
+def test_without_pyarrow_the_next_source_is_used_and_that_is_said(serve, monkeypatch, capsys):
+    server = serve(tables=True)
+    _download.SOURCES.reverse()
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert download().read_bytes() == server.archive and server.requests == [FIRST]
+    assert "pip install pyarrow" in capsys.readouterr().err.splitlines()[0]
 
 
 def test_a_slow_source_is_put_off_and_then_waited_for(serve, monkeypatch, capsys):
@@ -237,6 +248,7 @@ def test_an_unwritable_cache_is_an_error_before_any_request(serve, cache):
     assert server.requests == []
 
 
+TRUST = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 OPENSSL_CONFIG = """
 [req]
 distinguished_name = names
@@ -256,19 +268,32 @@ subjectAltName = IP:127.0.0.1
 """
 
 
-def test_an_expired_certificate_is_refused(serve, tmp_path, monkeypatch):
+def certify(tmp_path, monkeypatch, variable, until):
+    """A server's context, with a certificate that only ``variable`` makes trusted."""
     for name, text in {"config": OPENSSL_CONFIG, "index": "", "serial": "01\n"}.items():
         (tmp_path / name).write_text(text)
     for command in (
         "req -config config -newkey rsa:2048 -nodes -keyout key -subj /CN=test -out request",
         "ca -config config -batch -selfsign -keyfile key -in request -out certificate "
-        "-startdate 200101000000Z -enddate 200102000000Z",
+        f"-startdate 200101000000Z -enddate {until}",
     ):
         subprocess.run(["openssl", *command.split()], cwd=tmp_path, check=True)
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate"))  # its only fault is its age
+    for name in TRUST:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / "certificate"))
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
-    server = serve(tls=tls)
+    return tls
+
+
+@pytest.mark.parametrize("variable", TRUST)
+def test_a_companys_own_certificate_is_trusted(serve, tmp_path, monkeypatch, variable):
+    server = serve(tls=certify(tmp_path, monkeypatch, variable, until="20991231000000Z"))
+    assert download().read_bytes() == server.archive
+
+
+def test_an_expired_certificate_is_refused(serve, tmp_path, monkeypatch):
+    server = serve(tls=certify(tmp_path, monkeypatch, "SSL_CERT_FILE", until="200102000000Z"))
     with pytest.raises(DataError, match=r"(?s)certificate has expired.*--data PATH"):
         download()
     assert server.requests == []
