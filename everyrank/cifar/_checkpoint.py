@@ -4,7 +4,6 @@ Only the machine of rank 0 reads and writes it, so a cluster needs no shared fil
 """
 
 import dataclasses
-import hashlib
 import json
 import os
 import tempfile
@@ -23,10 +22,11 @@ from ._archive import DamagedError, load_verified
 from ._flags import UsageError
 from ._job import History, Job
 from ._outputs import all_finite, serialize, write_output
-from .data.dataset import Dataset
+from .data.dataset import Dataset, digest
+from .engine.config import Config
 
 FILE_NAME = "checkpoint.pt"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _PARTS = {"run", "history", "state", "random"}
 _ELSEWHERE = "name another --checkpoint-dir to start afresh"
 
@@ -80,10 +80,12 @@ def claim(folder: Path) -> Iterator[None]:
 
 def open_checkpoint(folder: Path, job: Job, data: Dataset) -> Checkpoint:
     """Look in a claimed folder, and refuse what is there unless ``job`` continues it."""
-    path, run, found = folder / FILE_NAME, _describe_run(job, data), None
+    path, found = folder / FILE_NAME, None
+    stated = _describe_run(job, data)
+    run = stated | _describe_implied(job.config)
     if path.exists():
         content = _read(path)
-        _check_same_run(path, content["run"], run)
+        _check_same_run(path, content["run"], stated if content["format_version"] == 1 else run)
         found = Saved(History(**content["history"]), content["state"], content["random"])
         done, last = len(found.history.step_losses), job.last_step(len(data.train.labels))
         if done > last:
@@ -100,7 +102,7 @@ def _describe_run(job: Job, data: Dataset) -> dict[str, Any]:
     run: dict[str, Any] = {
         "--recipe": job.recipe.name,
         "--seed": job.seed,
-        "the data": f"{data.name} with hash {_digest(data)}",
+        "the data": f"{data.name} with hash {digest(data)}",
     }
     if job.recipe.own_optimizer:  # whose schedule is stretched over the whole run
         run["--epochs"] = job.epochs
@@ -117,13 +119,18 @@ def _describe_run(job: Job, data: Dataset) -> dict[str, Any]:
     return json.loads(json.dumps(run))  # a tuple in a recipe equals a list in a file
 
 
-def _digest(data: Dataset) -> str:
-    """A hash of the images and their order, whatever file or format they came from."""
-    digest = hashlib.sha256()
-    for images, labels in (data.train, data.test):
-        digest.update(images.permute(0, 2, 3, 1).contiguous().numpy().data)
-        digest.update(bytes(labels.tolist()))
-    return digest.hexdigest()[:12]
+def _describe_implied(config: Config) -> dict[str, Any]:
+    """What decides the weights though no key of the config states it."""
+    values, implied = config.values, {}
+    if values.get("gradient_allreduce_op") == "sum":
+        ranks = config.batch_size // (config.micro_batch_size * config.accumulation_steps)
+        implied["the number of ranks whose gradients are summed"] = ranks
+    decoupled = values.get("optimizer.params.adam_w_mode", True)
+    if values.get("optimizer.type") == "AdamW" or decoupled:
+        pytorchs = values.get("optimizer.params.torch_adam")
+        if pytorchs and "optimizer.params.weight_decay" not in values:
+            implied["the weight decay that torch_adam brings"] = 0.01
+    return implied
 
 
 def _check_same_run(path: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
@@ -155,9 +162,9 @@ def _read(path: Path) -> dict[str, Any]:
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > _FORMAT_VERSION:
         raise UsageError(
-            f"{path} has format version {version}, and this everyrank reads version "
+            f"{path} has format version {version}, and this everyrank reads up to version "
             f"{_FORMAT_VERSION}: upgrade everyrank, or {_ELSEWHERE}"
         )
-    if version != _FORMAT_VERSION or not content.keys() >= _PARTS:
+    if version not in (1, _FORMAT_VERSION) or not content.keys() >= _PARTS:
         raise damaged
     return content

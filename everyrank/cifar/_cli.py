@@ -20,6 +20,7 @@ from everyrank.accelerator import (
     collective_backend,
     decide,
     find_place,
+    in_scheduler,
     say_once,
 )
 
@@ -37,13 +38,14 @@ from ._outputs import (
     write_output,
 )
 from ._roll_call import roll_call
+from ._timeout import SilentRankError
 from ._train import train
 from .data import find_cifar10, load_cifar10, named_path
 from .data.dataset import DataError, Dataset, is_complete
 from .data.download import download
 from .engine.config import ConfigError
 
-_EXPLAINED = (ConfigError, DataError, UsageError)
+_EXPLAINED = (ConfigError, DataError, FloatingPointError, SilentRankError, UsageError)
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "everyrank cifar") -> int:
@@ -131,7 +133,7 @@ def _ranks(asked: int | None) -> tuple[Place | None, int, Setup]:
             return place, place.world_size, decide(place)
         if asked is None:
             asked = 1 if decide(ALONE).device.type == "cpu" else torch.accelerator.device_count()
-        setup, fork = decide(Place(0, asked, 0, asked)), uses_fork()
+        setup, fork = decide(Place(0, asked, 0, asked, scheduled=in_scheduler())), uses_fork()
     except (ValueError, RuntimeError) as error:
         raise UsageError(str(error)) from None
     check_room(asked, fork)
@@ -170,6 +172,7 @@ def _announce(
     partial = "" if is_complete(data) else " (the whole set has 50,000 and 10,000)"
     lines = [
         f"{data.name}: {images:,} training and {test_images:,} test images{partial}",
+        f"from {data.source}",
         f"recipe {job.recipe.name}, engine {job.engine}, stage {config.stage}, {config.precision}",
         f"batch {config.batch_size} = micro-batch {config.micro_batch_size} x accumulation "
         f"{config.accumulation_steps} x ranks {ranks}",
@@ -189,12 +192,17 @@ def _deliver(
     print(summary(report), flush=True)
     problems = []
     files = {"--report": (args.report, as_json(report))}
+    withheld = ", so nothing was exported" if args.export else ""
     # An earlier loss may be infinite in a healthy run: fp16 skips such a step.
     if not (math.isfinite(outcome.history.step_losses[-1]) and all_finite(outcome.weights or {})):
-        withheld = ", so nothing was exported" if args.export else ""
         problems.append(
             f"training diverged{withheld}: the loss is not finite at step {report['steps']:,}. "
             "Lower the learning rate"
+        )
+    elif outcome.skipped_steps == report["steps"]:
+        problems.append(
+            f"every step overflowed and was skipped{withheld}: train for longer, lower "
+            '"fp16.initial_scale_power" or "fp16.loss_scale", or use --dtype bf16'
         )
     elif outcome.weights:
         files["--export"] = (args.export, serialize(as_export(outcome.weights, job.experts)))

@@ -22,6 +22,7 @@ from .recipes.lenet import MoEOptions
 # From each of MoEOptions' fields to the flag that sets it.
 _EXPERT_FLAGS = {f.name: f.name for f in fields(MoEOptions)} | {"param_group": "moe_param_group"}
 _EXAMPLES_LOSS_SCALING = {"initial_scale_power": 15, "loss_scale_window": 500}
+_TIMEOUT_SECONDS = 300
 
 
 class UsageError(Exception):
@@ -41,7 +42,7 @@ def build_parser(prog: str = "everyrank cifar") -> argparse.ArgumentParser:
         "--data",
         type=_path,
         metavar="PATH",
-        help="an archive or a folder (default: EVERYRANK_CIFAR10, then the cache)",
+        help="an archive or a folder (default: EVERYRANK_CIFAR10, then what the cache holds)",
     )
     add("--download", action="store_true", help="fetch CIFAR-10 into the cache, once, and use it")
 
@@ -211,6 +212,7 @@ def plan(args: argparse.Namespace, world_size: int, device: str, images: int | N
         log_interval=args.log_interval,
         save_every=args.save_every,
         export=args.export is not None,
+        timeout=_TIMEOUT_SECONDS,
     )
     if recipe.own_optimizer and (config.stage or job.engine != "torch"):
         raise UsageError(

@@ -21,6 +21,7 @@ class Job:
     log_interval: int
     save_every: int | None
     export: bool
+    timeout: int  # seconds that a rank waits for the others
 
     def steps_per_epoch(self, images: int) -> int:
         return images // self.config.batch_size
@@ -47,6 +48,7 @@ class History:
 @dataclass(frozen=True)
 class Outcome:
     history: History
+    skipped_steps: int
     confusion: list[list[int]]
     device: str
     weights: dict[str, torch.Tensor] | None  # from rank 0, if the job exports them

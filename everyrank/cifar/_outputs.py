@@ -97,9 +97,11 @@ def build_report(job: Job, data: Dataset, outcome: Outcome, world_size: int) -> 
         },
         "confusion": rows,
         "data": data.name,
+        "data_source": data.source,
         "recipe": job.recipe.name,
         "epochs": job.epochs,
         "steps": len(losses),
+        "skipped_steps": outcome.skipped_steps,
         "resumed_at": history.resumed_at,
         "seed": job.seed,
         "world_size": world_size,
@@ -123,6 +125,8 @@ def summary(report: dict[str, Any]) -> str:
         f"  {name:<12}{'no images' if accuracy is None else format(accuracy, '6.1%')}"
         for name, accuracy in report["class_accuracy"].items()
     ]
+    if skipped := report["skipped_steps"]:
+        lines.append(f"{skipped:,} of {report['steps']:,} steps were skipped after an overflow")
     lines += [
         f"accuracy {report['accuracy']:.2%} on {report['test_images']:,} test images "
         f"of {report['data']}",

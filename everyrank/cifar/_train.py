@@ -17,6 +17,7 @@ from everyrank import current_device
 
 from ._checkpoint import Checkpoint, Saved
 from ._job import History, Job, Outcome
+from ._timeout import limited_waits
 from .data.dataset import CLASSES, Dataset, Split
 from .engine import Engine, initialize
 from .engine.base import forked_random
@@ -31,7 +32,8 @@ _TEST_BATCH = 500
 
 
 def train(job: Job, data: Dataset, checkpoint: Checkpoint | None) -> Outcome:
-    return _Run(job, data, checkpoint).finish()
+    with limited_waits(job.timeout):
+        return _Run(job, data, checkpoint).finish()
 
 
 def epoch_order(count: int, batch_size: int, seed: int, epoch: int) -> torch.Tensor:
@@ -71,7 +73,7 @@ class _Run:
         )
         # Not in initialize: there, it would hide a reader's loop from the explainer and timelines.
         if isinstance(self.engine, TorchEngine) and isinstance(self.engine._stage, Replicated):
-            average_through_shared_memory(self.engine._stage.ddp)
+            average_through_shared_memory(self.engine._stage.ddp, job.timeout)
         self.train = Split(*(tensor.to(self.device) for tensor in data.train))
         _seed_rank(job.seed, step=0)
         if checkpoint and checkpoint.found:
@@ -85,7 +87,8 @@ class _Run:
         if self.job.export:
             state = self.engine._gather_state()
             weights = state["model"] if self.leads else None
-        return Outcome(self.history, confusion, self.device.type, weights)
+        skipped = self.engine.skipped_steps
+        return Outcome(self.history, skipped, confusion, self.device.type, weights)
 
     def _diverged(self) -> bool:
         """In float16 a loss may overflow in a healthy run, which skips that step."""

@@ -1,5 +1,6 @@
 """Data is decoded once, and the cache never changes what is loaded."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import cifar_forms as forms
@@ -8,6 +9,7 @@ import pytest
 
 from everyrank.cifar import data as _data
 from everyrank.cifar import lesson_data, load_cifar10
+from everyrank.cifar._cli import main
 from everyrank.cifar.data import cache as _cache
 
 
@@ -33,10 +35,11 @@ def test_loads_at_once_and_later_decode_once(tmp_path, decodings):
 
 
 def test_the_stored_format(tmp_path, cache):
-    load_cifar10(forms.binary_batches(tmp_path))
+    load_cifar10(folder := forms.binary_batches(tmp_path))
     (entry,) = cache.glob("decoded-v2-*.npz")
     with np.load(entry, allow_pickle=False) as stored:
         assert (stored["version"], stored["name"]) == (2, "CIFAR-10")
+        assert stored["source"] == str(folder.resolve())
         assert np.array_equal(
             stored["train_pixels"], forms.PIXELS[forms.TRAIN].transpose(0, 2, 3, 1)
         )
@@ -112,3 +115,46 @@ def test_lessons_take_only_a_complete_set_from_the_cache(tmp_path, monkeypatch):
     forms.assert_is_the_tiny_set(lesson_data())
     monkeypatch.setenv("EVERYRANK_CIFAR10", "generated")
     assert lesson_data() == "shapes"
+
+
+@pytest.fixture
+def tiny_is_complete(monkeypatch):
+    monkeypatch.setattr(_cache, "is_complete", lambda data: True)
+    monkeypatch.setattr(_data, "generate", lambda: "shapes")
+
+
+def test_nobody_picks_one_of_several_data_sets(tmp_path, tiny_is_complete, capsys):
+    true, shuffled = forms.binary_batches(tmp_path), forms.class_folders(tmp_path)
+    for old, new in [("cat", "swap"), ("dog", "cat"), ("swap", "dog")]:
+        (shuffled / "train" / old).rename(shuffled / "train" / new)
+    load_cifar10(shuffled), load_cifar10(true)
+    assert main(["--nproc", "1"]) == 1
+    error = capsys.readouterr().err
+    assert str(true) in error and str(shuffled) in error and "--data" in error
+    assert lesson_data() == "shapes"
+    assert str(shuffled) in capsys.readouterr().err
+
+
+def test_copies_of_one_data_set_are_no_choice(tmp_path, tiny_is_complete):
+    copies = [forms.binary_batches(tmp_path), forms.class_folders(tmp_path)]
+    for copy in copies:
+        load_cifar10(copy)
+    forms.assert_is_the_tiny_set(data := lesson_data())
+    assert data.source in map(str, copies)
+
+
+def test_the_only_set_is_named_for_what_it_now_is(tmp_path, cache, tiny_is_complete):
+    load_cifar10(folder := forms.class_folders(tmp_path))
+    (folder / "train/airplane/0001.png").unlink()
+    data = lesson_data()
+    assert (data.source, len(data.train.labels)) == (str(folder), 49)
+
+    shutil.rmtree(folder)
+    (entry,) = cache.glob("*.npz")
+    assert lesson_data().source == f"{entry} (a decoded copy of {folder}, which is gone)"
+
+    with np.load(entry) as stored:  # as release 0.1.0 wrote it
+        arrays = {name: stored[name] for name in stored if name != "source"}
+    np.savez(entry, **arrays)
+    data = lesson_data()
+    assert (data.source, len(data.train.labels)) == (f"{entry} (a decoded copy)", 49)

@@ -6,7 +6,7 @@ import re
 import cifar_command
 import pytest
 import torch
-from cifar_command import run, sgd, weights
+from cifar_command import run, sgd, status, weights, with_config
 
 from everyrank._cli import main as everyrank
 from everyrank._launch import limits
@@ -18,7 +18,7 @@ from everyrank.cifar.data.dataset import CLASSES
 folder = cifar_command.folder
 
 
-def test_version_1_of_the_report_and_the_default_recipe(capsys):
+def test_version_1_of_the_report_and_the_default_recipe(folder, capsys):
     """Readers of version 1 rely on these keys: to rename or drop one, raise the version."""
     report = run("--nproc 2 --epochs 3 --seed 5")
     confusion = torch.tensor(report.pop("confusion"))
@@ -48,11 +48,13 @@ def test_version_1_of_the_report_and_the_default_recipe(capsys):
     assert report == {
         "format_version": 1,
         "data": "CIFAR-10",
+        "data_source": str(folder / "data.tar.gz"),
         "train_images": 50,
         "test_images": 10,
         "recipe": "lenet",
         "epochs": 3,
         "steps": 9,
+        "skipped_steps": 0,
         "resumed_at": [],
         "seed": 5,
         "engine": "torch",
@@ -65,6 +67,7 @@ def test_version_1_of_the_report_and_the_default_recipe(capsys):
     }
     said = capsys.readouterr()
     assert "epoch 3/3: 100%" in said.err
+    assert f"from {folder / 'data.tar.gz'}" in said.out
     assert "(the whole set has 50,000 and 10,000)" in said.out and "on 10 test images" in said.out
 
 
@@ -147,6 +150,16 @@ def test_a_diverged_run_fails_and_its_report_is_still_json(folder, capsys):
     assert not (folder / "model.pt").exists()
     assert report["epoch_losses"][-1] is None
     assert "diverged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("epochs", "message"), [(1, "every step overflowed"), (9, "steps are being skipped")]
+)
+def test_a_run_that_skips_every_step_fails(folder, capsys, epochs, message):
+    config = with_config(sgd(0.1, fp16={"enabled": True, "loss_scale": 1e12}))
+    assert status(f"--nproc 1 --epochs {epochs} --export model.pt {config}") == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith(f"error: {message}")
+    assert not (folder / "model.pt").exists()
 
 
 def test_a_diverged_run_stops_within_twenty_steps():

@@ -65,7 +65,7 @@ def gradients(shared):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 7))
     ddp = DistributedDataParallel(model, bucket_cap_mb=0.001)
-    assert not shared or average_through_shared_memory(ddp)
+    assert not shared or average_through_shared_memory(ddp, 300)
     torch.manual_seed(dist.get_rank())
     with span("steps"):
         for step in range(6):
@@ -86,7 +86,7 @@ def test_shared_memory_gives_gloos_average_without_gloo():
 def test_ranks_on_two_machines_keep_to_gloo():
     def program():
         os.uname = dist.get_rank
-        return average_through_shared_memory(DistributedDataParallel(nn.Linear(1, 1)))
+        return average_through_shared_memory(DistributedDataParallel(nn.Linear(1, 1)), 300)
 
     assert launch(program, device="cpu") == [False, False]
 
@@ -94,7 +94,7 @@ def test_ranks_on_two_machines_keep_to_gloo():
 def test_a_peer_that_leaves_is_an_error_not_a_hang():
     def program():
         ddp = DistributedDataParallel(nn.Linear(1, 1))
-        average_through_shared_memory(ddp)
+        average_through_shared_memory(ddp, 300)
         if dist.get_rank() == 0:
             ddp(torch.ones(1)).backward()
         del ddp

@@ -16,8 +16,10 @@ import torch.distributed as dist
 from cifar_command import assert_identical, run, sgd, started, status, weights, with_config
 from torch import nn
 
-from everyrank.cifar import LeNet
-from everyrank.cifar._checkpoint import claim
+from everyrank.cifar import LeNet, load_cifar10
+from everyrank.cifar._checkpoint import Saved, claim, open_checkpoint
+from everyrank.cifar._flags import UsageError, build_parser, plan
+from everyrank.cifar._job import History
 from everyrank.cifar.engine import shared_memory
 from everyrank.cifar.recipes import RECIPES
 from everyrank.cifar.recipes.lenet import Recipe
@@ -238,7 +240,7 @@ def test_another_run_or_a_damaged_file_is_refused_and_nothing_is_overwritten(
         assert "checkpoint.pt is damaged" in refusal()
     torch.save(LeNet(), CHECKPOINT)  # a pickled class, which is never loaded
     assert "not a checkpoint of this trainer" in refusal()
-    torch.save(content | {"format_version": 2}, CHECKPOINT)
+    torch.save(content | {"format_version": 3}, CHECKPOINT)
     assert "upgrade everyrank" in refusal()
 
     CHECKPOINT.write_bytes(good)
@@ -258,12 +260,43 @@ def test_diverged_weights_never_replace_a_checkpoint():
     assert all(value.isfinite().all() for value in weights(CHECKPOINT)["state"]["model"].values())
 
 
-def test_version_1_of_the_checkpoint():
+def test_what_no_key_states_must_not_change_either(folder):
+    data = load_cifar10("data.tar.gz")
+
+    def opened(config, ranks):
+        args = build_parser().parse_args(f"--engine deepspeed {with_config(config)}".split())
+        return open_checkpoint(folder, plan(args, ranks, "cpu", 50), data)
+
+    def adamw(**params):
+        return {"train_batch_size": 12, "optimizer": {"type": "AdamW", "params": params}}
+
+    summed = sgd(0.1, gradient_allreduce_op="sum")
+    for then, now, difference in [
+        ((adamw(), 1), (adamw(torch_adam=True), 1), "torch_adam brings was not set and is now"),
+        ((summed, 2), (summed, 3), "are summed was 2 and is now 3"),
+    ]:
+        first = opened(*then)
+        first.save(Saved(History(), {"model": {}}, []))
+        assert opened(*then).found
+        with pytest.raises(UsageError, match=difference):
+            opened(*now)
+        first.path.unlink()
+
+    # Version 1 didn't record these, and its runs still resume.
+    first = opened(summed, 2)
+    first.save(Saved(History(), {"model": {}}, []))
+    content = weights(first.path) | {"format_version": 1}
+    del content["run"]["the number of ranks whose gradients are summed"]
+    torch.save(content, first.path)
+    assert opened(summed, 2).found
+
+
+def test_version_2_of_the_checkpoint():
     """Saved runs rely on all of this: to change any, raise the version and still read this one."""
     run(f"--nproc 1 {SAVING}", ADAM)
     content = weights(CHECKPOINT)
     assert content.keys() == {"format_version", "run", "history", "state", "random"}
-    assert content["format_version"] == 1
+    assert content["format_version"] == 2
     assert content["history"].keys() == {
         "step_losses",
         "evaluations",

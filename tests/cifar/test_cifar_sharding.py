@@ -133,7 +133,7 @@ def test_misuse_is_explained_and_changes_nothing():
     torch.testing.assert_close(engine._gather_state()["model"], before["model"], rtol=0, atol=0)
     engine.step()
     with pytest.raises(RuntimeError, match="1 of 2 micro-batches"):
-        engine._gather_state()
+        engine._restore_state(before)
     model = runs.network()
     own = torch.optim.SGD(model.parameters())
     with pytest.raises(ConfigError, match="shards only an optimizer that it builds"):

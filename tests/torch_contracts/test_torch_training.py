@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import launch
@@ -75,3 +78,15 @@ def test_an_overflow_leaves_no_trace_in_adam(kind, fused):
     torch.testing.assert_close(
         (ours, optimizer.state[ours]), (plain, reference.state[plain]), rtol=0, atol=0
     )
+
+
+@pytest.mark.ranks(2)
+def test_a_gathered_model_can_give_its_whole_state_dict(device):
+    model = fully_shard(
+        torch.nn.Linear(4, 4, device=device), mesh=init_device_mesh(device.type, (2,))
+    )
+    model.unshard()
+    assert isinstance(model.state_dict()["weight"], DTensor)
+    model.unshard()
+    training.stay_gathered_in_state_dict(model)
+    assert not isinstance(model.state_dict()["weight"], DTensor)

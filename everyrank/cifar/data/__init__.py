@@ -1,10 +1,12 @@
 """Decide which data to use, and load it. The public names are those of ``everyrank.cifar``."""
 
+import dataclasses
 import os
+import sys
 from pathlib import Path
 
-from .cache import cached, newest_complete
-from .dataset import DataError, Dataset
+from .cache import cached, complete_entries
+from .dataset import DataError, Dataset, digest
 from .download import downloaded
 from .files import locate
 from .formats import decode
@@ -12,6 +14,10 @@ from .generated import generate
 
 _VARIABLE = "EVERYRANK_CIFAR10"
 _GENERATED = "generated"
+
+
+class _SeveralError(DataError):
+    """The cache holds different data sets, and nothing says which one is meant."""
 
 
 def load_cifar10(path: str | os.PathLike[str], *, progress: bool = False) -> Dataset:
@@ -42,14 +48,40 @@ def find_cifar10(progress: bool = False) -> Dataset | None:
             raise DataError(f"{error} (the path comes from {_VARIABLE})") from None
     if copy := downloaded():
         return load_cifar10(copy, progress=progress)
-    return newest_complete()
+    return _only_decoded(progress)
+
+
+def _only_decoded(progress: bool) -> Dataset | None:
+    """The one complete data set that earlier loads left in the cache, in however many copies."""
+    names, digests, found = [], set(), None
+    for entry, data in complete_entries():
+        names.append(data.source or f"{entry} (a decoded copy)")
+        digests.add(digest(data))
+        found = entry, data
+    if len(digests) > 1:
+        raise _SeveralError(
+            f"the cache holds different data sets, from {', '.join(names)}: name the archive or "
+            f"folder that you mean, in {_VARIABLE} or with the trainer's --data"
+        )
+    if found is None:
+        return None
+    entry, data = found
+    if data.source and os.path.exists(data.source):  # It may have changed since it was decoded.
+        return load_cifar10(data.source, progress=progress)
+    origin = f" of {data.source}, which is gone" if data.source else ""
+    return dataclasses.replace(data, source=f"{entry} (a decoded copy{origin})")
 
 
 def lesson_data() -> Dataset:
     """Real CIFAR-10 if ``EVERYRANK_CIFAR10`` names it or the cache has it, else generated shapes.
 
-    ``EVERYRANK_CIFAR10=generated`` always gives the shapes. Nothing is downloaded.
+    ``EVERYRANK_CIFAR10=generated`` always gives the shapes, and so does a cache with several
+    different data sets. Nothing is downloaded.
     """
     if os.environ.get(_VARIABLE) == _GENERATED:
         return generate()
-    return find_cifar10() or generate()
+    try:
+        return find_cifar10() or generate()
+    except _SeveralError as error:
+        print(f"Using generated shapes, because {error}.", file=sys.stderr)
+        return generate()

@@ -1,9 +1,10 @@
 """Keep decoded images, so that the second start is quick."""
 
+import dataclasses
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,6 +28,11 @@ def cache_dir() -> Path:
 
 def cached(source: Path, decode: Callable[[], Dataset]) -> Dataset:
     """The images of ``source``, decoded at most once however many processes ask."""
+    data = _load_or_decode(source, decode)
+    return dataclasses.replace(data, source=str(source.absolute()))
+
+
+def _load_or_decode(source: Path, decode: Callable[[], Dataset]) -> Dataset:
     key = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
     entry = cache_dir() / f"decoded-v{_VERSION}-{key}.npz"
     fingerprint = _fingerprint(source)
@@ -43,19 +49,17 @@ def cached(source: Path, decode: Callable[[], Dataset]) -> Dataset:
             return data
         data = decode()
         try:
-            _save(entry, fingerprint, data)
+            _save(entry, fingerprint, source, data)
         except OSError as error:
             _say_unwritable(error)
         return data
 
 
-def newest_complete() -> Dataset | None:
-    """The most recently decoded copy of all of CIFAR-10, if there is one."""
-    entries = cache_dir().glob(f"decoded-v{_VERSION}-*.npz")
-    for entry in sorted(entries, key=os.path.getmtime, reverse=True):
+def complete_entries() -> Iterator[tuple[Path, Dataset]]:
+    """Each file of the cache that has as many images as CIFAR-10, and what it holds."""
+    for entry in sorted(cache_dir().glob(f"decoded-v{_VERSION}-*.npz")):
         if (data := _load(entry, None)) and is_complete(data):
-            return data
-    return None
+            yield entry, data
 
 
 def _say_unwritable(error: OSError) -> None:
@@ -77,7 +81,7 @@ def _fingerprint(source: Path) -> str:
     return digest.hexdigest()
 
 
-def _save(entry: Path, fingerprint: str, data: Dataset) -> None:
+def _save(entry: Path, fingerprint: str, source: Path, data: Dataset) -> None:
     remove_partials(entry)
     with atomic_write(entry) as file:
         np.savez(
@@ -85,6 +89,7 @@ def _save(entry: Path, fingerprint: str, data: Dataset) -> None:
             version=_VERSION,
             fingerprint=fingerprint,
             name=data.name,
+            source=str(source.resolve()),
             train_pixels=data.train.images.permute(0, 2, 3, 1).numpy(),
             train_labels=data.train.labels.numpy(),
             test_pixels=data.test.images.permute(0, 2, 3, 1).numpy(),
@@ -103,6 +108,7 @@ def _load(entry: Path, fingerprint: str | None) -> Dataset | None:
                 return None
             train = as_split(stored["train_pixels"], stored["train_labels"])
             test = as_split(stored["test_pixels"], stored["test_labels"])
-            return Dataset(train, test, str(stored["name"]))
+            source = str(stored["source"]) if "source" in stored else None
+            return Dataset(train, test, str(stored["name"]), source=source)
     except Exception:  # damage to a zip or NumPy header can raise anything
         return None

@@ -1,5 +1,6 @@
 """Labelled images in memory, whatever they were read from."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Dataset:
     """A ``train`` and a ``test`` :class:`Split`, with the names of their ``classes``.
 
     ``name`` says which copy of the data this is, and ``generated`` whether it is made up.
+    ``source`` is the archive or folder that it was read from.
     """
 
     train: Split
@@ -32,6 +34,7 @@ class Dataset:
     name: str
     classes: tuple[str, ...] = CLASSES
     generated: bool = False
+    source: str | None = None
 
 
 def normalize(images: torch.Tensor) -> torch.Tensor:
@@ -48,3 +51,12 @@ def as_split(pixels: np.ndarray, labels: np.ndarray) -> Split:
 def is_complete(data: Dataset) -> bool:
     """Whether ``data`` has as many images as CIFAR-10."""
     return (len(data.train.labels), len(data.test.labels)) == (50_000, 10_000)
+
+
+def digest(data: Dataset) -> str:
+    """A hash of the images, their labels and their order, whatever file they came from."""
+    hashed = hashlib.sha256()
+    for images, labels in (data.train, data.test):
+        hashed.update(images.permute(0, 2, 3, 1).contiguous().numpy().data)
+        hashed.update(bytes(labels.tolist()))
+    return hashed.hexdigest()[:12]

@@ -17,6 +17,7 @@ from .base import Engine, Schedule
 from .config import Config, ConfigError, ConfigSource, resolve_config
 from .on_deepspeed import DeepSpeedEngine
 from .on_torch import TorchEngine
+from .parts import refuse_parts
 
 ENGINES = {"torch": TorchEngine, "deepspeed": DeepSpeedEngine}
 
@@ -68,6 +69,7 @@ def initialize(
     model.to(device)
     parameters = list(model.parameters() if model_parameters is None else model_parameters)
     made = ENGINES[engine](model, source, device, parameters, optimizer, lr_scheduler)
+    refuse_parts(model, sharded=source.stage >= 2)
     loader = None
     if training_data is not None:
         sampler: DistributedSampler[Any] = DistributedSampler(training_data)

@@ -1,9 +1,11 @@
 """The calls that both engines answer, and the state that either can resume from."""
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +16,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from tqdm import tqdm
 
 from .config import Config, ConfigError
-from .experts import common_name, expert_layers
+from .experts import common_name, expert_layers, is_divided, own_name
+from .files import Folder, on_rank_0, read_checkpoint, save_whole, write_checkpoint
+from .parts import own_part
 
 _STATE_VERSION = 1
+_MOST_SKIPS = 20  # in a row, at a loss scale that is fixed
 
 Schedule = LRScheduler | Callable[[Optimizer], LRScheduler]
 Weights = dict[str, torch.Tensor]
@@ -29,6 +34,9 @@ class Engine(nn.Module, ABC):
     For every micro-batch, call the engine like the model, then :meth:`backward`, then
     :meth:`step`. ``module`` is the model itself, ``device`` is this rank's device, and
     ``global_steps`` counts optimizer steps.
+
+    ``module.state_dict()`` is the whole model up to stage 2, on any rank. At stage 3, or with
+    experts on several ranks, it raises: use :meth:`save_16bit_model` or :meth:`save_checkpoint`.
     """
 
     optimizer: Optimizer
@@ -46,6 +54,9 @@ class Engine(nn.Module, ABC):
         self.module = module
         self.device = device
         self.micro_steps = self.global_steps = self._skipped = 0
+        self._skips_in_a_row = 0
+        self._hopeless: str | None = None  # why skipping more steps would not help
+        self._unscheduled = 0  # updates that a load left out of the config's schedule
         self._config = config
         self._own_optimizer, self._own_scheduler = optimizer is not None, lr_scheduler is not None
         self._routing_seed = torch.initial_seed() if expert_layers(module) else None
@@ -89,8 +100,8 @@ class Engine(nn.Module, ABC):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model, on float32 inputs whatever the precision.
 
-        At stages 2 and 3, and with experts, even a pass without gradients may communicate, so
-        every rank must make it.
+        At stage 3, and with experts, even a pass without gradients may communicate, so every
+        rank must make it.
         """
         if self._routing_seed is None:
             return self._forward(*args, **kwargs)
@@ -107,15 +118,104 @@ class Engine(nn.Module, ABC):
         """Add the gradient of a micro-batch's mean loss. Returns that loss's share of the step."""
 
     def step(self) -> None:
-        """End a micro-batch. On a step's last one: clip, update, and advance the schedule."""
+        """End a micro-batch. On a step's last one: clip, update, and advance the schedule.
+
+        In float16 it raises ``FloatingPointError`` if gradients overflow at the lowest loss scale,
+        or in 20 steps in a row at a fixed one.
+        """
         self._step()
-        if self.is_gradient_accumulation_boundary():
-            self.global_steps += 1
-            every = self._config.values.get("steps_per_print")
-            if every and self.global_steps % every == 0 and dist.get_rank() == 0:
-                rates = ", ".join(f"{rate:.3g}" for rate in dict.fromkeys(self.get_lr()))
-                tqdm.write(f"step {self.global_steps}: lr {rates}, {self.skipped_steps} skipped")
+        ends_step = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
+        if not ends_step:
+            return
+        self.global_steps += 1
+        if self._hopeless:
+            raise FloatingPointError(
+                f"steps are being skipped, because gradients are not finite {self._hopeless}. "
+                "Lower the learning rate, scale the loss or the inputs down, or train in bf16"
+            )
+        every = self._config.values.get("steps_per_print")
+        if every and self.global_steps % every == 0 and dist.get_rank() == 0:
+            rates = ", ".join(f"{rate:.3g}" for rate in dict.fromkeys(self.get_lr()))
+            tqdm.write(f"step {self.global_steps}: lr {rates}, {self.skipped_steps} skipped")
+
+    def save_16bit_model(self, save_dir: Folder, save_filename: str = "pytorch_model.bin") -> bool:
+        """Write the whole model's ``state_dict``, at any stage. Call it on every rank.
+
+        As in DeepSpeed, parameters have the precision of training, which may be float32.
+        """
+        if self._config.stage == 3 or any(map(is_divided, self.module.modules())):
+            whole = self._gather_state()["model"]
+            weights = {own_name(self.module, name): value for name, value in whole.items()}
+        else:  # Without communication, since here DeepSpeed lets rank 0 make the call alone.
+            weights = _to_cpu(self.module.state_dict())
+        if dist.get_rank() == 0:
+            buffers = dict(self.module.named_buffers(remove_duplicate=False))
+            for name in weights.keys() - buffers.keys():
+                if self._dtype and weights[name].is_floating_point():
+                    weights[name] = weights[name].to(self._dtype)
+            save_whole(weights, Path(save_dir, save_filename))
+        return True
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+    ) -> bool:
+        """Save the run as of its last optimizer step, in ``save_dir/tag``. Call it on every rank.
+
+        ``tag`` is ``global_step<N>`` by default. Rank 0 writes the file, with its ``client_state``.
+        """
+        content = {
+            "state": self._gather_state(),
+            "rates": self.get_lr(),
+            "unscheduled": self._unscheduled,
+            "client_state": client_state or {},
+        }
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        on_rank_0(lambda: write_checkpoint(content, save_dir, name, save_latest))
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Load what :meth:`save_checkpoint` wrote, on any ranks, stage and engine. Collective.
+
+        Returns the file's path and its ``client_state``, or ``(None, None)`` if there is no ``tag``
+        and no latest checkpoint. The flags are DeepSpeed's. A checkpoint that is damaged or doesn't
+        fit raises :class:`ConfigError`, and changes nothing. It is a pickle: load only your own.
+        """
+        if (found := on_rank_0(lambda: read_checkpoint(load_dir, tag))) is None:
+            return None, None
+        path, content = found
+        saved, now = content["state"], self._gather_state()
+        with_optimizer = load_optimizer_states and not load_module_only
+        with_schedule = load_lr_scheduler_states and not load_module_only
+
+        state = now | {"model": saved["model"]} if load_module_only else dict(saved)
+        if not load_module_strict:
+            state["model"] = {k: saved["model"].get(k, own) for k, own in now["model"].items()}
+        if not with_optimizer:
+            state["optimizer"], state["loss_scale"] = now["optimizer"], now["loss_scale"]
+        unscheduled = content["unscheduled"]
+        if not with_schedule:
+            state["scheduler"] = now["scheduler"]
+            unscheduled = self._unscheduled + _updates(state) - _updates(now)
+        self._restore_state(state, unscheduled)
+        if with_optimizer and self.lr_scheduler is None:  # The program may have changed them.
+            # DeepSpeed gives experts further groups, in the order of those that they came from.
+            rates = itertools.cycle(content["rates"])
+            for group in self.optimizer.param_groups:
+                group["lr"] = next(rates)
+        return path, content["client_state"]
 
     @abstractmethod
     def _forward(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -126,14 +226,22 @@ class Engine(nn.Module, ABC):
     def _settle(self) -> None:
         """Bring the schedule and the count of skipped steps up to date."""
 
+    def _count_update(self, skipped: bool, at_lowest_scale: bool) -> None:
+        """DeepSpeed gives up at the lowest scale too, but not at stage 0 or with a fixed scale."""
+        self._skipped += skipped
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if skipped and at_lowest_scale:
+            self._hopeless = 'even at the lowest loss scale, "fp16.min_loss_scale"'
+        elif self._skips_in_a_row >= _MOST_SKIPS and self._loss_scale() is None:
+            self._hopeless = f'{_MOST_SKIPS} times in a row, at a fixed "fp16.loss_scale"'
+
     def _gather_state(self) -> dict[str, Any]:
-        """Collective, between optimizer steps. Every rank gets a complete copy, on the CPU.
+        """Collective. Every rank gets a complete copy, on the CPU, without pending gradients.
 
         Its form does not depend on ranks, stage, precision or engine. ``"model"`` is a plain
         ``state_dict`` with full-precision weights, all experts, and this rank's buffers. The whole
         result loads with ``weights_only=True``.
         """
-        self._check_between_steps()
         skipped = self.skipped_steps  # which also brings the schedule up to date
         weights, moments = self._read()
         groups = None
@@ -157,7 +265,7 @@ class Engine(nn.Module, ABC):
             "loss_scale": self._loss_scale(),
         }
 
-    def _restore_state(self, state: dict[str, Any]) -> None:
+    def _restore_state(self, state: dict[str, Any], unscheduled: int = 0) -> None:
         """Collective. The inverse of :meth:`_gather_state`; every rank passes the whole state.
 
         A state that doesn't fit raises :class:`ConfigError` before anything is changed.
@@ -166,6 +274,7 @@ class Engine(nn.Module, ABC):
         self._check_fit(state)
         self._settle()
         self.global_steps, self._skipped = state["global_steps"], state["skipped_steps"]
+        self._skips_in_a_row, self._hopeless, self._unscheduled = 0, None, unscheduled
         self.micro_steps = self.global_steps * self.gradient_accumulation_steps()
         self._write(state["model"], state["optimizer"]["state"])
         if state["loss_scale"] is not None and self._loss_scale() is not None:
@@ -176,13 +285,13 @@ class Engine(nn.Module, ABC):
         if self._own_scheduler:
             self.lr_scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         elif self.lr_scheduler is not None:
-            self._seek_schedule(state["global_steps"] - state["skipped_steps"])
+            self._seek_schedule(_updates(state) - unscheduled)
 
     def _check_between_steps(self) -> None:
         if done := self.micro_steps % self.gradient_accumulation_steps():
             raise RuntimeError(
                 f"the engine is {done} of {self.gradient_accumulation_steps()} micro-batches "
-                "into an optimizer step, and its state leaves out gradients: finish the step first"
+                "into an optimizer step, whose gradients would be kept: finish the step first"
             )
 
     def _check_fit(self, state: dict[str, Any]) -> None:
@@ -195,7 +304,7 @@ class Engine(nn.Module, ABC):
             {
                 # DeepSpeed's stage 3 empties a parameter, and keeps its shape beside it.
                 common_name(self.module, name): tuple(getattr(tensor, "ds_shape", tensor.shape))
-                for name, tensor in self.module.state_dict(keep_vars=True).items()
+                for name, tensor in own_part(self.module, keep_vars=True).items()
             }
         )
         saved = {name: tuple(tensor.shape) for name, tensor in state["model"].items()}
@@ -271,6 +380,10 @@ def place_state(
         else:
             placed[key] = value.to(parameter.device, copy=True)
     return placed
+
+
+def _updates(state: dict[str, Any]) -> int:
+    return state["global_steps"] - state["skipped_steps"]
 
 
 def _complete(mine: dict[str, Any]) -> dict[str, Any]:

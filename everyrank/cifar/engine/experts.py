@@ -35,6 +35,24 @@ def expert_layers(model: nn.Module) -> list[Any]:
     ]
 
 
+def is_divided(layer: nn.Module) -> bool:
+    """Whether this is such a layer, and other ranks hold some of its experts."""
+    if isinstance(layer, MixtureOfExperts):
+        return layer._ranks > 1
+    return hasattr(layer, "deepspeed_moe") and layer.ep_size != 1
+
+
+def own_name(model: nn.Module, name: str) -> str:
+    """From a :func:`common_name` to the key that ``model`` would have with all experts in it."""
+    for path, layer in model.named_modules():
+        prefix = f"{path}.".lstrip(".")
+        if hasattr(layer, "deepspeed_moe"):
+            for ours, theirs in (("experts.", "experts.deepspeed_experts."), ("gate.", "gate.wg.")):
+                if name.startswith(prefix + ours):
+                    return f"{prefix}deepspeed_moe.{theirs}{name.removeprefix(prefix + ours)}"
+    return name
+
+
 def common_name(model: nn.Module, name: str) -> str:
     """A key of DeepSpeed's layer as :class:`MixtureOfExperts` has it. Other keys are unchanged."""
     if match := re.fullmatch(r"(.*?)deepspeed_moe\.experts\.deepspeed_experts\.(\d+)(\..*)", name):

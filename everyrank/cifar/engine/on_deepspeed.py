@@ -29,6 +29,7 @@ from .config import Config, ConfigError
 from .config_keys import KEYS
 from .experts import MixtureOfExperts, common_name, expert_layers
 from .optim import optimizer_class
+from .parts import own_part
 
 # In elements. With DeepSpeed's default, ten times this, one bucket of float32 is 2 GB.
 _EXAMPLES_BUCKETS = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
@@ -73,6 +74,8 @@ class DeepSpeedEngine(Engine):
         probe = torch.ones((), requires_grad=True).clone()
         suspect = config.precision == "fp16" and config.stage == 0
         self._scales_loss = suspect and real.scale(probe) is probe
+        if config.precision == "fp16" and config.stage > 0:
+            _scaler(real).raise_error_at_min_scale = False  # Ours says what to do about it.
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._real(*map(self._cast, args), **{k: self._cast(v) for k, v in kwargs.items()})
@@ -90,8 +93,11 @@ class DeepSpeedEngine(Engine):
         return loss / self.gradient_accumulation_steps()
 
     def _step(self) -> None:
+        scale, lowest = self._loss_scale(), self._config.values.get("fp16.min_loss_scale", 1)
         self._real.step()
-        self._skipped = self._real.skipped_steps
+        if self.is_gradient_accumulation_boundary():
+            at_lowest = scale is not None and scale["scale"] == lowest and scale["hysteresis"] <= 1
+            self._count_update(self._real.skipped_steps > self._skipped, at_lowest)
 
     def _read(self) -> tuple[Weights, Moments]:
         real = self._real
@@ -114,7 +120,7 @@ class DeepSpeedEngine(Engine):
                     }
         weights = {}
         with _gathered(real, [p for p in real.module.parameters() if p not in masters]):
-            for name, tensor in real.module.state_dict(keep_vars=True).items():
+            for name, tensor in own_part(real.module, keep_vars=True).items():
                 value = masters.get(tensor, tensor).detach().clone()
                 half = value.dtype in (torch.float16, torch.bfloat16)
                 weights[common_name(real.module, name)] = value.float() if half else value
@@ -129,7 +135,7 @@ class DeepSpeedEngine(Engine):
         real.global_samples = self.global_steps * self.train_batch_size()
         optimizer, stage = _stepping(real), real.zero_optimization_stage()
         with _gathered(real, list(real.module.parameters())):
-            for name, tensor in real.module.state_dict(keep_vars=True).items():
+            for name, tensor in own_part(real.module, keep_vars=True).items():
                 tensor.data.copy_(weights[common_name(real.module, name)])
         optimizer.state.clear()
         group = optimizer.param_groups[0]

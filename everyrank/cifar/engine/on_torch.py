@@ -19,13 +19,15 @@ from everyrank._torch.training import (
     hide_from_ddp,
     local_optimizer,
     multiply_all,
+    stay_gathered_in_state_dict,
     step_unless,
 )
 
 from .base import Engine, Moments, Schedule, Weights, make_contiguous, place_state
 from .config import Config, ConfigError
 from .experts import MixtureOfExperts, expert_layers, expert_mesh
-from .optim import LateFlag, LossScale, optimizer_class
+from .optim import LateCount, LossScale, optimizer_class
+from .parts import own_part
 from .schedules import build_scheduler
 
 
@@ -84,7 +86,11 @@ class TorchEngine(Engine):
             self.lr_scheduler = made
         fp16 = config.precision == "fp16"
         self._scale = LossScale(config.section("fp16"), device) if fp16 else None
-        self._last_overflow: LateFlag | None = None
+        # Of the last step: 1 if it overflowed, and 2 if it did so at the lowest scale.
+        self._last_overflow: LateCount | None = None
+        self._stage.gather()
+        if config.stage == 2:
+            stay_gathered_in_state_dict(module)
 
     def _place_experts(self, layers: list[Any], experts: list[nn.Module]) -> DeviceMesh | None:
         """Start each expert's copies from the same weights. Returns the mesh of those copies."""
@@ -140,19 +146,20 @@ class TorchEngine(Engine):
         for parameters in self._updated:
             for parameter in parameters:
                 parameter.grad = None
-        if overflow is not None:
+        self._stage.gather()
+        if overflow is not None and self._scale is not None:
             # The schedule must not count a skipped step, but can wait until the next to know.
-            self._last_overflow = LateFlag(overflow)
+            self._last_overflow = LateCount(overflow.long() + self._scale.update(overflow))
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step()
 
     def _settle(self) -> None:
-        overflow, self._last_overflow = self._last_overflow, None
-        if overflow is None:
+        late, self._last_overflow = self._last_overflow, None
+        if late is None:
             return
-        if overflow:
-            self._skipped += 1
-        elif self.lr_scheduler is not None:
+        overflow = int(late)
+        self._count_update(skipped=overflow > 0, at_lowest_scale=overflow == 2)
+        if not overflow and self.lr_scheduler is not None:
             self.lr_scheduler.step()
 
     @torch.no_grad()
@@ -174,7 +181,6 @@ class TorchEngine(Engine):
             overflow, factor = ~norm.isfinite(), self._scale.value.reciprocal()
             if limit:
                 factor = factor * (limit / (norm * factor + 1e-6)).clamp_(max=1.0)
-            self._scale.update(overflow)
         multiply_all(dense + experts, factor)
         return overflow
 
@@ -194,8 +200,7 @@ class TorchEngine(Engine):
         return squares.sqrt()
 
     def _read(self) -> tuple[Weights, Moments]:
-        self._stage.release()
-        weights = {name: _whole(value) for name, value in self.module.state_dict().items()}
+        weights = {name: _whole(value) for name, value in own_part(self.module).items()}
         moments = {
             name: {key: _whole(value) for key, value in optimizer.state[parameter].items()}
             for name, parameter in self._named.items()
@@ -207,8 +212,9 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def _write(self, weights: Weights, moments: Moments) -> None:
         self._stage.release()
-        for name, tensor in self.module.state_dict().items():
+        for name, tensor in own_part(self.module).items():
             tensor.copy_(_like(weights[name], tensor))
+        self._stage.gather()
         names = {parameter: name for name, parameter in self._named.items()}
         for optimizer in map(local_optimizer, self._optimizers):
             optimizer.state.clear()
@@ -293,11 +299,14 @@ class Replicated:
     def release(self) -> None:
         """Nothing is ever gathered, so nothing is to be dropped."""
 
+    def gather(self) -> None:
+        """The parameters are always whole."""
+
 
 class Sharded:
     """Stages 2 and 3: FSDP2 leaves each rank a slice of every gradient and parameter.
 
-    Stage 2 gathers the parameters once for an optimizer step and keeps them until it is over.
+    Stage 2 gathers the parameters after each update, so that between steps they are whole.
     Stage 3 gathers a layer's parameters for each use.
     """
 
@@ -323,7 +332,7 @@ class Sharded:
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for sharded in self._units:
             sharded.set_reshard_after_backward(stage == 3, recurse=False)
-        self.forward = module.__call__
+        self.forward, self._stays_whole = module.__call__, stage == 2
 
     def accumulating(self) -> AbstractContextManager[Any]:
         # Holding back the reduction would keep whole gradients, which these stages must not.
@@ -336,6 +345,12 @@ class Sharded:
         """Drop gathered parameters, which the coming change to the slices would leave stale."""
         for unit in self._units:
             unit.reshard()
+
+    def gather(self) -> None:
+        """At stage 2, make the parameters whole again after their slices have changed."""
+        if self._stays_whole:
+            for unit in self._units:
+                unit.unshard()
 
 
 def _untied_layers(module: nn.Module) -> list[nn.Module]:

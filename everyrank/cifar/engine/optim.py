@@ -55,29 +55,32 @@ class LossScale:
             "hysteresis": self._left.item(),
         }
 
-    def update(self, overflow: torch.Tensor) -> None:
+    def update(self, overflow: torch.Tensor) -> torch.Tensor:
+        """Returns whether the scale should have fallen, but was at its floor."""
         if not self.dynamic:
-            return
+            return torch.zeros_like(overflow)
         shrink = overflow & (self._left <= 1)
+        stuck = shrink & (self.value == self._floor)
         grow = ~overflow & (self._clean > 0) & (self._clean % self._window == 0)
         halved = (self.value / 2).clamp(min=self._floor)
         self.value = torch.where(shrink, halved, torch.where(grow, self.value * 2, self.value))
         refill = ~overflow if self._consecutive else grow
         self._left = torch.where(refill, self._hysteresis, self._left - (overflow & ~shrink).long())
         self._clean = torch.where(overflow, 0, self._clean + 1)
+        return stuck
 
 
-class LateFlag:
-    """A device's boolean on its way to the host. Reading it waits for no work queued after it."""
+class LateCount:
+    """A device's integer on its way to the host. Reading it waits for no work queued after it."""
 
-    def __init__(self, flag: torch.Tensor) -> None:
-        self._value = flag.to("cpu", non_blocking=True)
+    def __init__(self, count: torch.Tensor) -> None:
+        self._value = count.to("cpu", non_blocking=True)
         self._copied = None
-        if flag.device.type != "cpu":
-            self._copied = torch.Event(flag.device)
+        if count.device.type != "cpu":
+            self._copied = torch.Event(count.device)
             self._copied.record()
 
-    def __bool__(self) -> bool:
+    def __int__(self) -> int:
         if self._copied is not None:
             self._copied.synchronize()
-        return bool(self._value)
+        return int(self._value)

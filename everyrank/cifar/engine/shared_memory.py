@@ -6,6 +6,7 @@ and backward passes together. DeepSpeed takes the same shortcut on the CPU, in C
 
 import contextlib
 import os
+import select
 import sys
 import tempfile
 import weakref
@@ -20,8 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 _MOST_RANKS = 8
 
 
-def average_through_shared_memory(ddp: DistributedDataParallel) -> bool:
-    """Switch ``ddp`` over if that is possible, and say whether it was. Every rank must call it."""
+def average_through_shared_memory(ddp: DistributedDataParallel, timeout: int) -> bool:
+    """Switch ``ddp`` over if that is possible, and say whether it was. Every rank must call it.
+
+    A rank then waits at most ``timeout`` seconds for another's gradients.
+    """
     parameters = [p for p in ddp.parameters() if p.requires_grad]
     plain = all(p.device.type == "cpu" and p.dtype == torch.float32 for p in parameters)
     if not plain or not 1 < dist.get_world_size() <= _MOST_RANKS or sys.platform == "win32":
@@ -36,7 +40,7 @@ def average_through_shared_memory(ddp: DistributedDataParallel) -> bool:
         # A shared disk would show the folder on another machine too, but not share its pipes.
         if not _everywhere(box[0] is not None and box[0][1] == os.uname() and box[0][0].is_dir()):
             return False
-        ddp.register_comm_hook(_Exchange(box[0][0], elements), _Exchange.average)
+        ddp.register_comm_hook(_Exchange(box[0][0], elements, timeout), _Exchange.average)
         dist.barrier()  # Once all have opened the files, their names can go, and nothing is left.
     return True
 
@@ -58,8 +62,8 @@ def _everywhere(condition: bool) -> bool:
 
 
 class _Exchange:
-    def __init__(self, folder: Path, elements: int) -> None:
-        self.rank, size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, folder: Path, elements: int, timeout: int) -> None:
+        self.rank, size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         shared = torch.from_file(
             str(folder / "gradients"), shared=True, size=2 * size * elements, dtype=torch.float32
         )
@@ -90,6 +94,13 @@ class _Exchange:
         with contextlib.suppress(BrokenPipeError):
             for outbox in self.outboxes:
                 os.write(outbox, b".")
-            if all(os.read(self.inbox, 1) for _ in self.outboxes):
+            if all(self._receive() for _ in self.outboxes):
                 return
         raise RuntimeError("Connection closed by peer: a rank left while gradients were averaged")
+
+    def _receive(self) -> bytes:
+        # A second at a time, so that a pause of the whole job, as by Ctrl-Z, doesn't count.
+        for _ in range(self.timeout):
+            if select.select([self.inbox], [], [], 1)[0]:
+                return os.read(self.inbox, 1)
+        raise RuntimeError(f"Timed out after {self.timeout} s of waiting for a rank's gradients")
