@@ -31,6 +31,7 @@ NEEDS.docs := $(NEEDS.notebooks) hatchling pydata-sphinx-theme sphinx-copybutton
 NEEDS.lint := import-linter mypy ruff hatchling ipykernel jupyter-client lightning nbclient nbformat peft sphinx transformers
 NEEDS.test := $(NEEDS.docs) nbval pytest-xdist peft py-spy
 NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
+NEEDS.test-colab := ipykernel nbformat nbval pyarrow pytest-xdist
 # pytest loads conftest.py, which imports nbformat.
 NEEDS.test-cluster := nbformat
 NEEDS.test-package := hatchling nbformat
@@ -40,7 +41,7 @@ NEEDS.bench := accelerate deepspeed ipyparallel peft pyarrow torchvision transfo
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # A file here for each thing installed. Another build, pin or need makes it another folder.
-HAVE := .venv/installed/$(TORCH)-$(firstword $(shell cat Makefile requirements.txt pyproject.toml | cksum))
+HAVE := .venv/installed/$(TORCH)-$(firstword $(shell cat Makefile requirements.txt pyproject.toml .ci/colab.txt | cksum))
 # Stored outputs come from generated images, whatever data this machine has.
 GENERATED := EVERYRANK_CIFAR10=generated
 REAL_DATA := tests/lessons/test_lessons_on_real_data.py
@@ -61,12 +62,12 @@ notebooks_of = $(foreach name,$(1),notebooks/*/[0-9][0-9]_$(name).ipynb)
 ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \
   $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.fallbacks
 
-.PHONY: needs-for-ci help run lab test test-sim test-slow test-cluster test-package test-site lint notebooks pages docs serve bench
+.PHONY: needs-for-ci help run lab test test-colab test-sim test-slow test-cluster test-package test-site lint notebooks pages docs serve bench
 .NOTPARALLEL:
 
 # Tests have more processes than cores, so a thread that spins only delays another.
-test test-sim test-cluster test-site: export OMP_WAIT_POLICY := PASSIVE
-test test-sim test-cluster test-site: export TESTS_QUICK_START := 1
+test test-colab test-sim test-cluster test-site: export OMP_WAIT_POLICY := PASSIVE
+test test-colab test-sim test-cluster test-site: export TESTS_QUICK_START := 1
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -83,6 +84,11 @@ lab: $(HAVE)/lab ## Open the course in JupyterLab, on its welcome page
 test: lint $(HAVE)/test $(HAVE)/quick-start ## Run lint, types, unit tests and all notebooks
 	$(BIN)/python -m tools.notebooks --check
 	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval tests notebooks
+
+test-colab: $(HAVE)/colab-kernel $(HAVE)/quick-start ## Run the core notebooks and the guide on Colab's IPython
+	$(GENERATED) PYTHONPATH="$(CURDIR)/$(HAVE)/colab" \
+	  $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.colab \
+	  tests/launch/test_launch_in_a_kernel.py $(call notebooks_of,$(CORE)) notebooks/live_ranks.ipynb
 
 test-sim: ## Run the lessons and the trainer on a simulated accelerator (needs a C++ compiler)
 ifeq ($(shell command -v $(CXX)),)
@@ -137,7 +143,7 @@ bench: $(HAVE)/bench ## Run the benchmarks (BENCH=name for one)
 	done
 
 # Two pips must not write to .venv at once.
-needs-for-ci: $(addprefix $(HAVE)/,docs quick-start test-cluster test-package test-sim test-site)
+needs-for-ci: $(addprefix $(HAVE)/,colab-kernel docs quick-start test-cluster test-package test-sim test-site)
 
 $(HAVE)/pins.txt:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || test -x $(BIN)/pip || { \
@@ -157,6 +163,8 @@ from_torch_index = $(if $(INDEX.$(TORCH)),$(PIP) install \
   --index-url $(TORCH_MIRROR)/$(INDEX.$(TORCH)) $(shell grep -o '^$(1)==[^ ]*' requirements.txt))
 
 $(HAVE)/everyrank: | $(HAVE)/pins.txt
+	@# An older pip, such as Debian 12's, discards PyTorch's packages over how their names are spelt.
+	$(PIP) install --quiet "$$(grep '^pip>=' requirements.txt)"
 	$(call from_torch_index,torch)
 	$(PIP) install --constraint $(HAVE)/pins.txt --editable .
 	@touch $@
@@ -165,6 +173,11 @@ $(HAVE)/quick-start: | $(HAVE)/everyrank
 	cp tools/quick_start.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
 	@# For machines that set PYTHONDONTWRITEBYTECODE.
 	$(BIN)/python -m compileall -q everyrank tools
+	@touch $@
+
+# In a folder of its own, so that .venv keeps its versions.
+$(HAVE)/colab-kernel: | $(HAVE)/test-colab
+	$(PIP) install --no-deps --upgrade --target $(HAVE)/colab --requirement .ci/colab.txt
 	@touch $@
 
 $(HAVE)/%: | $(HAVE)/everyrank
