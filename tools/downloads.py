@@ -33,12 +33,28 @@ NOTEBOOKS, BRANCH = "_build/downloads/notebooks", "colab"
 _FOLDER = "_build/downloads"
 _GITHUB = "https://github.com/"
 _SETUP = """\
-# This cell installs what is missing. If pip upgrades a package, restart the kernel afterwards.
-from importlib.metadata import distributions
+# This cell installs what is missing. It replaces nothing, since this kernel may have loaded it.
+import pathlib, subprocess, sys, tempfile
+from importlib import metadata
 
-if not any(distributions(name="everyrank")):
-    %pip install --quiet {source}
-{extras}import everyrank"""
+installed = {{each.name for each in metadata.distributions()}} - {{None}}
+needed = {extras!r}
+if "everyrank" not in installed:
+    needed.append({source!r})
+if needed:
+    with tempfile.TemporaryDirectory() as folder:
+        kept = pathlib.Path(folder, "kept.txt")
+        kept.write_text("".join(f"{{name}}==={{metadata.version(name)}}\\n" for name in installed))
+        command = [sys.executable, "-m", "pip", "install", "--constraint", kept, *needed]
+        pip = subprocess.run(command, capture_output=True, text=True)
+    if pip.returncode:
+        quoted = " ".join(f'"{{each}}"' for each in needed)
+        raise RuntimeError(
+            f"{{pip.stdout[-1000:]}}\\n{{pip.stderr}}\\n"
+            "Nothing was replaced. If pip reports a conflict, a package here is too old. To "
+            f"replace it, run `%pip install {{quoted}}` in a new cell, and restart the kernel."
+        )
+import everyrank"""
 
 
 @dataclass(frozen=True)
@@ -167,6 +183,10 @@ def _write_script(
     (docs / _FOLDER / lesson.script.name).write_text(header + lesson.read(), encoding="utf-8")
 
 
+def install_cell(requirement: str, extras: list[str]) -> str:
+    return _SETUP.format(source=requirement, extras=extras)
+
+
 def _write_notebook(path: Path, source: Repository | Wheel, extras: list[str], docs: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     if isinstance(source, Repository):
@@ -174,10 +194,7 @@ def _write_notebook(path: Path, source: Repository | Wheel, extras: list[str], d
         for cell in notebook.cells:
             if cell.cell_type == "markdown":
                 cell.source = _linked_to_github(cell.source, folder, source.address)
-    setup = _SETUP.format(
-        source=_quoted([source.requirement]),
-        extras=f"%pip install --quiet {_quoted(extras)}\n" if extras else "",
-    )
+    setup = install_cell(source.requirement, extras)
     # A lesson's second cell only checks for the package, and gives way. A guide has no such cell.
     end = 1 if path in guides(docs.parent) else 2
     notebook.cells[1:end] = [

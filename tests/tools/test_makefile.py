@@ -5,11 +5,17 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
 import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from everyrank._lessons import ROOT, all_lessons
+from tools import colab
+from tools.downloads import install_cell
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
@@ -24,23 +30,40 @@ def build_editable(folder, *args, **kwargs):
 """
 
 
-def wheel(index, name, version, *requires):
+def wheel(index, name, version, *requires, spelt=None):
     stem = f"{name.replace('-', '_')}-{version}"
     (index / name).mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(index / name / f"{stem}-py3-none-any.whl", "w") as archive:
         needs = "".join(f"Requires-Dist: {other}\n" for other in requires)
-        about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+        about = f"Metadata-Version: 2.1\nName: {spelt or name}\nVersion: {version}\n{needs}"
         archive.writestr(f"{stem}.dist-info/METADATA", about)
         archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         archive.writestr(f"{stem}.dist-info/RECORD", "")
-    links = (f'<a href="{file.name}"></a>' for file in (index / name).glob("*.whl"))
-    (index / name / "index.html").write_text("<!DOCTYPE html>" + "".join(links))
+    # PyTorch's indexes offer the metadata apart, and that is where an old pip trips over a name.
+    (index / name / f"{stem}-py3-none-any.whl.metadata").write_text(about)
+    list_wheels(index / name, 'data-dist-info-metadata="true"')
+
+
+def list_wheels(folder, attributes=""):
+    links = (f'<a href="{file.name}" {attributes}></a>' for file in folder.glob("*.whl"))
+    (folder / "index.html").write_text("<!DOCTYPE html>" + "".join(links))
+
+
+def offer_this_pip(index):
+    pip = metadata.distribution("pip")
+    (index / "pip").mkdir(parents=True)
+    with zipfile.ZipFile(index / f"pip/pip-{pip.version}-py3-none-any.whl", "w") as archive:
+        for file in pip.files:
+            if file.parts[0] != ".." and file.suffix != ".pyc":
+                archive.write(file.locate(), file)
+    list_wheels(index / "pip")
 
 
 @pytest.fixture
 def clone(tmp_path):
-    for file in ("Makefile", "requirements.txt"):
-        shutil.copy(ROOT / file, tmp_path)
+    (tmp_path / ".ci").mkdir()
+    for file in ("Makefile", "requirements.txt", ".ci/colab.txt"):
+        shutil.copy(ROOT / file, tmp_path / file)
     (tmp_path / "pyproject.toml").write_text(PYPROJECT)
     (tmp_path / "backend.py").write_text(BACKEND)
     wheel(tmp_path, "everyrank", "1", "torch", "filelock")
@@ -49,8 +72,8 @@ def clone(tmp_path):
     return tmp_path
 
 
-def make(clone, *words, fails=False):
-    env = {
+def offline(clone):
+    return {
         "PATH": os.environ["PATH"],
         "PIP_CONFIG_FILE": os.devnull,
         "PIP_INDEX_URL": (clone / "pypi").as_uri(),
@@ -58,6 +81,10 @@ def make(clone, *words, fails=False):
         "PYTHON": sys.executable,
         "TORCH_MIRROR": (clone / "pytorch").as_uri(),
     }
+
+
+def make(clone, *words, fails=False):
+    env = offline(clone)
     done = subprocess.run(["make", *words], cwd=clone, env=env, capture_output=True, text=True)
     assert (done.returncode != 0) == fails, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -117,14 +144,16 @@ def test_an_environment_follows_the_targets_the_pins_and_the_build(clone):
     for name, version in PINS.items():
         wheel(clone / "pypi", name, version)
         wheel(clone / "pypi", name, "999")
+    offer_this_pip(clone / "pypi")
+    wheel(clone / "pytorch/cpu", "typing-extensions", "4", spelt="typing_extensions")
     # Like PyTorch's own, this index lacks the pinned version of one of torch's dependencies.
     wheel(clone / "pytorch/cpu", "filelock", "0.1")
-    wheel(clone / "pytorch/cpu", "torch", f"{PINS['torch']}+cpu", "filelock")
+    wheel(clone / "pytorch/cpu", "torch", f"{PINS['torch']}+cpu", "filelock", "typing-extensions")
     wheel(clone / "pytorch/cpu", "torchvision", f"{PINS['torchvision']}+cpu", "torch")
 
     assert make(clone, "run", "TORCH=cpu").endswith("ran ddp_basics\n")
     base = {"everyrank": "1", "filelock": PINS["filelock"], "torch": f"{PINS['torch']}+cpu"}
-    assert installed(clone) == base
+    assert installed(clone) == base | {"typing_extensions": "4"}
     assert make(clone, "run") == make(clone, "run", "TORCH=cpu") == "ran ddp_basics\n"
 
     make(clone, "bench")
@@ -145,3 +174,41 @@ def test_an_environment_follows_the_targets_the_pins_and_the_build(clone):
     make(clone, "run", "TORCH=default")
     assert installed(clone)["torch"] == PINS["torch"]
     assert "torchvision" not in installed(clone)
+
+
+def test_the_course_admits_what_colab_has():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    colabs = colab.PINS | {"torch": "2.11.0", "numpy": "2.1.3", "matplotlib": "3.10.0"}
+    colabs |= {"cloudpickle": "3.1.2", "filelock": "4.2.4", "pillow": "11.3.0", "pooch": "1.9.0"}
+    colabs |= {"pyarrow": "23.0.1", "pytest": "8.4.2", "requests": "2.32.4", "tqdm": "4.67.3"}
+    needs = map(Requirement, project["dependencies"] + project["optional-dependencies"]["parquet"])
+    assert [n.name for n in needs if n.name in colabs and colabs[n.name] not in n.specifier] == []
+
+
+def test_a_notebooks_first_cell_adds_packages_and_replaces_none(tmp_path):
+    venv.create(tmp_path / ".venv", symlinks=True)
+    [packages] = tmp_path.glob(".venv/lib/*/site-packages")
+    (packages / "pip").symlink_to(metadata.distribution("pip").locate_file("pip"))
+    (packages / "everyrank.py").touch()
+    for version in ("2.10+cpu", "2.14"):
+        wheel(tmp_path / "pypi", "torch", version)
+    zipfile.ZipFile(tmp_path / "pypi/torch/torch-2.10+cpu-py3-none-any.whl").extractall(packages)
+    wheel(tmp_path / "pypi", "everyrank", "1", "torch>=2.10", "hjson")
+    wheel(tmp_path / "pypi", "everyrank", "2", "torch>=2.11", "hjson")
+    for name in ("hjson", "pyarrow"):
+        wheel(tmp_path / "pypi", name, "3")
+
+    def run(requirement):
+        command = [tmp_path / ".venv/bin/python", "-c", install_cell(requirement, ["pyarrow"])]
+        return subprocess.run(command, env=offline(tmp_path), capture_output=True, text=True).stderr
+
+    told = run("everyrank==2")
+    assert "torch>=2.11" in told and '`%pip install "pyarrow" "everyrank==2"`' in told
+    assert installed(tmp_path) == {"torch": "2.10+cpu"}
+    assert run("everyrank==1") == ""
+    assert installed(tmp_path) == {
+        "torch": "2.10+cpu",
+        "everyrank": "1",
+        "hjson": "3",
+        "pyarrow": "3",
+    }
