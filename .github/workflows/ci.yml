@@ -14,8 +14,8 @@ permissions:
   contents: read
 
 concurrency:
-  # A long scheduled run must not hold up a push.
-  group: ${{ github.workflow }}-${{ github.ref }}-${{ github.event_name == 'schedule' }}
+  # A scheduled or manual run takes hours, and must not hold up a push.
+  group: ${{ github.workflow }}-${{ github.ref }}-${{ github.event_name }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [test, test-sim, test-site, test-cluster test-package]
+        part: [test, test-colab, test-sim, test-site, test-cluster test-package]
     runs-on: ubuntu-24.04
     # Debian, as root: the cluster tests use its Slurm, and make network namespaces.
     container:
@@ -38,11 +38,11 @@ jobs:
           TORCH: cpu
           # For the site's clone line and its Open in Colab buttons.
           SITE_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         if: matrix.part == 'test-site'
         with:
           path: docs/_build/html
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: matrix.part == 'test-site'
         with:
           name: notebooks
@@ -78,7 +78,7 @@ jobs:
       - run: git config --global --add safe.directory "$PWD"
       - run: sed -i 's/^torch==.*/torch==2.11.0/' requirements.txt
       # Without lint, since mypy would read the older PyTorch's types.
-      - run: make test --assume-old=lint TORCH=cpu
+      - run: make test test-colab --assume-old=lint TORCH=cpu
       - run: .venv/bin/python -c "import torch; assert torch.__version__.startswith('2.11.')"
 
   slow:
@@ -97,6 +97,8 @@ jobs:
   publish:
     if: github.ref == 'refs/heads/main' && github.event_name != 'schedule'
     needs: test
+    # A push and a manual run may both get here.
+    concurrency: publish
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -107,7 +109,7 @@ jobs:
       url: ${{ steps.pages.outputs.page_url }}
     steps:
       - uses: actions/checkout@v5
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: notebooks
           path: build/colab
@@ -120,4 +122,4 @@ jobs:
             -m "Publish the site's notebooks")
           git push --force origin "$commit:refs/heads/colab"
       - id: pages
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
