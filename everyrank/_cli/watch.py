@@ -2,8 +2,10 @@
 
 import argparse
 import errno
+import functools
 import math
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -57,7 +59,9 @@ def main(argv: Sequence[str]) -> int:
         return become(command, environ)
     from everyrank._launch.scripts import run_ranks
 
-    return run_ranks(command, environ, args.nproc)
+    # As under torchrun, a signal reaches each rank once, through us, however it was sent.
+    start = functools.partial(subprocess.Popen, start_new_session=True)
+    return run_ranks(command, environ, args.nproc, start=start)
 
 
 def _prepared(parser: argparse.ArgumentParser, out: str) -> str:
