@@ -122,6 +122,32 @@ def test_calls_that_differ_need_a_majority(explain, sizes, culprits, words):
     assert found == culprits and words in text
 
 
+def batch(number, state, *messages):
+    """As NCCL records batch_isend_irecv: the calls, and then the one entry that has a state."""
+    calls = [entry("0", 1, name) for name in messages] + [entry("0", 1, "coalesced", state=state)]
+    return [call | {"is_p2p": True, "p2p_seq_id": number} for call in calls]
+
+
+@pytest.mark.parametrize("unfinished_only", [False, True])
+def test_a_finished_batch_of_messages_hides_no_culprit(explain, unfinished_only):
+    dumps = {}
+    for rank in range(3):
+        ring = f"send {rank}->{(rank + 1) % 3}", f"recv {rank}<-{(rank - 1) % 3}"
+        made = batch(1, "completed", *ring) + [entry("0", 2)] * (rank != 1)
+        kept = [each for each in made if not (unfinished_only and each["state"] == "completed")]
+        dumps[rank] = dump(*kept, groups={})
+    culprits, text = explain(dumps)
+    assert culprits == [1] and "ranks 0 and 2: for rank 1, in all_reduce" in text
+
+
+def test_an_unfinished_batch_waits_for_all_of_its_peers(explain):
+    first = batch(1, "completed", "send 0->1") + batch(2, "scheduled", "send 0->1", "recv 0<-2")
+    second = batch(1, "completed", "recv 1<-0") + batch(2, "completed", "recv 1<-0")
+    made = first, [*second, entry("0", 2)], []
+    culprits, text = explain({rank: dump(*each, groups={}) for rank, each in enumerate(made)})
+    assert culprits == [2] and "rank 0: for ranks 1 and 2" in text
+
+
 def test_thousands_of_ranks_fit_on_one_screen(explain):
     dumps = {rank: dump(*[entry("0", 3)] * (rank != 1234), groups={}) for rank in range(2048)}
     culprits, text = explain(dumps)

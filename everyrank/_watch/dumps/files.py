@@ -31,6 +31,7 @@ class Entry:
     """Its name and its description."""
     profiling_name: str
     collective_seq_id: int
+    p2p_seq_id: int | None = None
     record_id: int = 0
     is_p2p: bool = False
     state: str = "scheduled"

@@ -62,7 +62,7 @@ class _Job:
         return 0 if idle else min(begun.values())
 
     def _unfinished(self, rank: int) -> list[Entry]:
-        found = []
+        found, finished = [], _in_finished_batches(self.dumps[rank].entries)
         for entry in self.dumps[rank].entries:
             if entry.profiling_name.startswith("gloo:"):
                 # Gloo retires a call that timed out like any other. It is the last that a rank
@@ -73,7 +73,7 @@ class _Job:
                 over = number <= self.least.get(group, 0) and (group, number) in self.retired
                 found += [entry] * (last or not (entry.retired or (over and not entry.is_p2p)))
             elif entry.state != "completed" and not entry.profiling_name.endswith(":coalesced"):
-                found.append(entry)
+                found += [entry] * (id(entry) not in finished)
         return found
 
     def has_finished(self, rank: int, entry: Entry) -> bool:
@@ -99,6 +99,39 @@ class _Job:
         )
 
 
+def _batch(entry: Entry) -> tuple[str, bool, int]:
+    """The calls of one ``batch_isend_irecv``, or of another coalesced block, share a number."""
+    number = entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id
+    return entry.process_group[0], entry.is_p2p, id(entry) if number is None else number
+
+
+def _in_finished_batches(entries: list[Entry]) -> set[int]:
+    """A batch's calls stay "scheduled" for ever. Its state is in a ``coalesced`` entry after them.
+
+    A dump of the unfinished entries alone keeps the calls, and lacks that entry if it has finished.
+    """
+    calls: dict[tuple[str, bool, int], list[Entry]] = defaultdict(list)
+    finished: set[int] = set()
+    latest: dict[str, tuple[str, bool, int]] = {}
+    for entry in entries:
+        group = entry.process_group[0]
+        if not entry.profiling_name.endswith(":coalesced"):
+            latest[group] = _batch(entry)
+            calls[latest[group]].append(entry)
+        elif (batch := latest.pop(group, None)) and _closes(entry, batch):
+            members = calls.pop(batch)
+            if entry.state == "completed":
+                finished.update(map(id, members))
+    return finished | {
+        id(entry) for batch in calls.values() if len(batch) > 1 for entry in batch if entry.is_p2p
+    }
+
+
+def _closes(entry: Entry, batch: tuple[str, bool, int]) -> bool:
+    _, is_p2p, number = batch
+    return number == (entry.p2p_seq_id if is_p2p else entry.collective_seq_id)
+
+
 def follow(dumps: dict[int, Dump], unreadable: set[int]) -> Findings:
     job = _Job(dumps, unreadable)
     found = Findings(job.ranks, {rank: ops[0] for rank, ops in sorted(job.open.items()) if ops})
@@ -107,8 +140,11 @@ def follow(dumps: dict[int, Dump], unreadable: set[int]) -> Findings:
         members = job.members.get(head.process_group[0], [])
         if not head.is_p2p:
             together[head.process_group[0], head.collective_seq_id].append(rank)
-        elif (peer := _MESSAGE.search(head.profiling_name)) and int(peer[1]) < len(members):
-            found.waits_for[rank] = frozenset([members[int(peer[1])]])
+        else:
+            batch = [each for each in job.open[rank] if _batch(each) == _batch(head)]
+            peers = [int(m[1]) for each in batch if (m := _MESSAGE.search(each.profiling_name))]
+            if known := frozenset(members[peer] for peer in peers if peer < len(members)):
+                found.waits_for[rank] = known
     for (group, _), ranks in together.items():
         _judge_collective(job, found, ranks, set(job.members[group]) - set(ranks))
     for rank in set().union(*set(found.waits_for.values())) - found.heads.keys():
