@@ -76,14 +76,14 @@ class Call(NamedTuple):
     shares: list[tuple[int, int]]
     """For all-to-all, the elements sent to each rank and received from it."""
     timeout: timedelta | None
-    """A monitored barrier's own."""
+    """The call's own, if it was given one."""
     in_memory_order: bool
-    """Whether Gloo takes the tensor's memory as it lies, without a look at its strides."""
+    """Whether a backend takes the tensor's memory as it lies, without a look at its strides."""
 
 
 def intercept(
     on_call: Callable[[Call, FrameType | None, Proceed], Any],
-    on_new_group: Callable[[Any, bool, FrameType | None, Proceed], Any],
+    on_new_group: Callable[[Any, bool, timedelta | None, FrameType | None, Proceed], Any],
     on_split_group: Callable[[dist.ProcessGroup, FrameType | None, Proceed], Any],
     on_work_wait: Callable[[dist.Work, timedelta, Proceed], Any],
     on_tensor_wait: Callable[[torch.Tensor, Proceed], Any],
@@ -122,7 +122,8 @@ def intercept(
         given = inspect.signature(real_new_group).bind(*args, **kwargs).arguments
         members_only = bool(given.get("use_local_synchronization"))
         proceed = functools.partial(real_new_group, *args, **kwargs)
-        return on_new_group(given.get("ranks"), members_only, sys._getframe().f_back, proceed)
+        ranks, timeout = given.get("ranks"), given.get("timeout")
+        return on_new_group(ranks, members_only, timeout, sys._getframe().f_back, proceed)
 
     def split_group(parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         proceed = functools.partial(real_split_group, parent, *args, **kwargs)
@@ -151,6 +152,15 @@ def sender_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
+def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    """Return how long the group's backend for the CPU waits, as things are now."""
+    try:
+        timeout: timedelta = group._get_backend(torch.device("cpu")).options._timeout
+    except (RuntimeError, AttributeError):  # It has none, or one with no options.
+        return None
+    return timeout
+
+
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hide a hook from torch.compile, which tries to compile any Python that runs beneath it."""
     skip = eval_frame._FrameAction.SKIP
@@ -168,7 +178,7 @@ def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
     # Trailing arguments that have their defaults are left out. None of these has a default.
     group_at, reduction_at, root_at = at["process_group"], at.get("reduce_op"), at.get("root_rank")
     peer_at, tag_at = at.get("dst", at.get("src")), at.get("tag")
-    timeout_at = at["timeout"] if "wait_all_ranks" in at else None
+    timeout_at = at.get("timeout", sys.maxsize)  # In most it has one: -1, for the group's.
     splits_at = at.get("input_split_sizes"), at.get("output_split_sizes")
     in_memory_order = name in ("allreduce_", "broadcast_", "reduce_")
 
@@ -181,6 +191,7 @@ def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
             sent, received = (args[place] if place else None for place in splits_at)
             sent = _shares(args[1], sent, group.size())
             shares = list(zip(sent, _shares(args[0], received, group.size()), strict=False))
+        is_limited = timeout_at < len(args) and args[timeout_at] >= 0
         call = Call(
             form.name,
             group,
@@ -192,7 +203,7 @@ def _kernel(name: str, on_call: Callable[..., Any]) -> Callable[..., Any]:
             peer_at and args[peer_at],
             tag_at and args[tag_at],
             shares,
-            timedelta(milliseconds=args[timeout_at]) if timeout_at else None,
+            timedelta(milliseconds=args[timeout_at]) if is_limited else None,
             in_memory_order,
         )
         return on_call(call, sys._getframe().f_back, proceed)

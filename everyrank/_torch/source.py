@@ -26,9 +26,12 @@ PARTS = {
     "distributed/pipelining/": "a pipeline schedule",
     "distributed/tensor/": DTENSOR,
 }
+_FSDP2 = "distributed/fsdp/_fully_shard/"
 DDP_METHODS = {"__init__": DDP_CONSTRUCTOR, "forward": DDP_FORWARD, "_sync_buffers": DDP_BUFFERS}
 # DDP waits in C++, where no hook sees it. The thread's last Python frame is then in one of these.
 WAITS_IN_CPP = ("autograd/graph.py", "nn/parallel/distributed.py", "distributed/utils.py")
+# The threads that these start serve the others: they pin memory, or collect compiled kernels.
+HELPER_THREADS = ("torch.utils.data", "torch._inductor")
 # What ranks import late, and slowly. An optimizer's first step pulls in much of torch._dynamo.
 LAZY_IMPORTS = (
     "torch._dynamo",
@@ -66,9 +69,28 @@ def is_in(frame: FrameType, path: str, name: str) -> bool:
 def fsdp_unit(frames: Iterable[FrameType]) -> str | None:
     """Name the module whose parameters FSDP2 is gathering."""
     for frame in frames:
-        if is_in(frame, "distributed/fsdp/_fully_shard/_fsdp_param_group.py", "unshard"):
+        if is_in(frame, _FSDP2 + "_fsdp_param_group.py", "unshard"):
             return frame.f_locals["self"]._module_fqn or None
     return None
+
+
+def fsdp_without_gradient(frames: Iterable[FrameType]) -> list[str]:
+    """Name the trainable parameters that FSDP2 leaves out of the reduction that it is making."""
+    reduced: set[int] = set()
+    for frame in frames:
+        if is_in(frame, _FSDP2 + "_fsdp_collectives.py", "foreach_reduce"):
+            reduced = set(map(id, frame.f_locals["fsdp_params"]))
+        elif reduced and is_in(frame, _FSDP2 + "_fsdp_param_group.py", "post_backward"):
+            return [
+                str(parameter._param_fqn)
+                for parameter in frame.f_locals["self"].fsdp_params
+                if id(parameter) not in reduced and parameter.sharded_param.requires_grad
+            ]
+    return []
+
+
+def joins_a_group(frame: FrameType) -> bool:
+    return is_in(frame, "distributed/distributed_c10d.py", "init_process_group")
 
 
 def ddps_being_built(frames: Iterable[FrameType]) -> list[Any]:

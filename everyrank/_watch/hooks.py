@@ -12,22 +12,26 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from everyrank._torch import source
-from everyrank._torch.c10d import Call, Proceed, intercept, work_in
+from everyrank._torch.c10d import Call, Proceed, intercept, timeout_of, work_in
 from everyrank._watch import queued
-from everyrank._watch.ledger import Ledger, Pending, now
-from everyrank._watch.records import ANY_RANK, Op, Series, Terms, as_ranks
+from everyrank._watch.ledger import MOST_PENDING, Ledger, Pending, now
+from everyrank._watch.pitfalls import find_pitfall, layout_of
+from everyrank._watch.records import ANY_RANK, Op, Series, Site, Terms, as_ranks
 from everyrank._watch.sites import find_site, stack_of
 
 # A wait with a shorter timeout than this is the reader polling, not hanging.
-_POLLING = timedelta(minutes=1)
+POLLING = timedelta(minutes=1)
 _FOR_EVER = timedelta(0)
 
 ledger: Ledger | None = None
 _undo: contextlib.ExitStack | None = None
 on_default_group: Callable[[dist.ProcessGroup | None], bool] | None = None
 """Told of a new default group, and with None of its end. It says whether it took charge."""
+on_step: Callable[[], object] | None = None
+"""Told of each step of an optimizer."""
 # Each group's series, for the CPU and for an accelerator.
 _series: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Series, Series] | None]
 _series = weakref.WeakKeyDictionary()
@@ -47,6 +51,7 @@ def install(book: Ledger | None = None) -> None:
             _new_world,
         )
         _undo.enter_context(queued.minding_graphs())
+        _undo.enter_context(register_optimizer_step_post_hook(_step))
     ledger = book
 
 
@@ -60,7 +65,27 @@ def remove() -> None:
 
 def groups() -> list[dist.ProcessGroup]:
     """Return those that have been used, and still exist."""
-    return list(_series)
+    # Another thread may be adding one, and only this way of listing them is atomic.
+    return [group for reference in _series.keyrefs() if (group := reference()) is not None]
+
+
+def own_timeout(op: Op) -> float | None:
+    """Return the seconds after which a wait for ``op`` gives up, if fewer than by default."""
+    seconds = op.timeout
+    if seconds is None and not op.on_device:
+        found = (timeout_of(group) for group in groups() if group.group_name == op.series.group)
+        seconds = limit.total_seconds() if (limit := next(found, None)) else None
+    default = dist.constants.default_pg_timeout.total_seconds()
+    return seconds if seconds and seconds < default else None
+
+
+def _step(*_: object) -> None:
+    if torch.compiler.is_compiling():  # A count would have the step compiled again each time.
+        return
+    if (book := ledger) is not None:
+        book.note_step()
+    if on_step is not None:
+        on_step()
 
 
 def _harmless(handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +109,7 @@ def _harmless(handler: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return handler(book, *args[:-1], once)
         except Exception as error:
-            if made and not results:
+            if error is book.verdict or (made and not results):
                 raise
             give_up(book, error)
         return results[0] if made else proceed()
@@ -99,7 +124,7 @@ def give_up(book: Ledger, error: BaseException) -> None:
     book.unreliable = True
     if ledger is book:
         ledger = None
-    book.released.set()  # Nobody is left to judge a call that was held back.
+    book.stop_comparing()  # Nobody is left to judge a call that was held back.
 
 
 def say(text: str) -> None:
@@ -111,18 +136,22 @@ def say(text: str) -> None:
 def _call(book: Ledger, call: Call, caller: FrameType | None, proceed: Proceed) -> Any:
     if (op := _describe(call, book)) is None:
         return proceed()
-    if call.in_memory_order and book.board and len(op.group_ranks) > 1:
-        _check_layout(call, book.strict)
+    if book.board and len(op.group_ranks) > 1 and (pitfall := find_pitfall(call)):
+        if book.strict:
+            raise ValueError(pitfall)
+        _warn(pitfall)
     foreign = False
     if threading.get_ident() != threading.main_thread().ident:
         foreign = isinstance(threading.current_thread(), threading._DummyThread)
         op.in_thread = not foreign
     site = op.site = find_site(caller, foreign)
-    if site and site.through == source.FSDP and op.name == "all_gather":
-        op.terms = op.terms._replace(subject=source.fsdp_unit(stack_of(caller)))
-    elif site and site.through == source.DDP_CONSTRUCTOR:
+    if subject := _subject(call, site, caller):
+        op.terms = op.terms._replace(subject=subject)
+    if site and site.through == source.DDP_CONSTRUCTOR:
         book.models.update(source.ddps_being_built(stack_of(caller)))
-    if call.timeout is not None and call.timeout < _POLLING:
+    if call.timeout is not None:
+        op.timeout = call.timeout.total_seconds()
+    if op.name == "monitored_barrier" and call.timeout is not None and call.timeout < POLLING:
         # The program expects that some ranks may stay away, and gets an error to catch if so.
         op.series = op.series._replace(kind="monitored")
         book.broken.add(op.series)
@@ -136,27 +165,21 @@ def _call(book: Ledger, call: Call, caller: FrameType | None, proceed: Proceed) 
         outputs = [_address(tensor) for tensor in call.outputs]
         must_be_kept = own and not op.on_device
         # DDP makes the stream wait in C++, where no hook sees it.
-        by_ddp = op.on_device and site is not None and site.through == source.DDP_BACKWARD
-        after = sys.maxsize if by_ddp else None
+        by_ddp = site is not None and site.through == source.DDP_BACKWARD
+        after = sys.maxsize if by_ddp and op.on_device else None
+        # The reducer keeps its buckets. A hook's tensors are new ones, whose addresses say nothing.
+        if by_ddp and site and site.function is None and len(book.buckets) < MOST_PENDING:
+            book.buckets[outputs[0]] += 1
         book.track(Pending(op, work, outputs, must_be_kept, weakref.ref(call.group), after))
     return result
 
 
-def _check_layout(call: Call, strict: bool) -> None:
-    """NCCL refuses a tensor with gaps. Gloo works on the gaps too, and says nothing."""
-    for tensor in call.alike:
-        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_contiguous():
-            by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-            if not tensor.permute(by_stride).is_contiguous():
-                problem = (
-                    f"The tensor given to {call.name} is not contiguous: it has shape "
-                    f"{list(tensor.shape)} and strides {list(tensor.stride())}. Gloo would give "
-                    "wrong results, and overwrite its neighbours. Pass a copy made with "
-                    ".contiguous(), and copy the result back."
-                )
-                if strict:
-                    raise ValueError(problem)
-                _warn(problem.replace("would give", "gives").replace("overwrite", "overwrites"))
+def _subject(call: Call, site: Site | None, caller: FrameType | None) -> str | None:
+    if site is None or site.through != source.FSDP:
+        return layout_of(call)
+    if call.name == "all_gather":
+        return source.fsdp_unit(stack_of(caller))
+    return ", ".join(source.fsdp_without_gradient(stack_of(caller)))
 
 
 _warn = functools.lru_cache(64)(say)
@@ -182,6 +205,8 @@ def _describe(call: Call, book: Ledger) -> Op | None:
         return None
     first = call.outputs or call.alike
     on_device = bool(first) and not first[0].is_cpu
+    if on_device:
+        queued.device = first[0].device
     if op := _op(call, both[on_device], book.rank, on_device):
         op.on_device = on_device
     return op
@@ -247,7 +272,12 @@ def _split_group(
 
 
 def _new_group(
-    book: Ledger, ranks: Any, members_only: bool, caller: FrameType | None, proceed: Proceed
+    book: Ledger,
+    ranks: Any,
+    members_only: bool,
+    timeout: timedelta | None,
+    caller: FrameType | None,
+    proceed: Proceed,
 ) -> Any:
     if not (dist.is_initialized() and book.in_job):
         return proceed()
@@ -261,7 +291,9 @@ def _new_group(
         return proceed()
     series = Series("new_group", "", callers, world=book.world)
     terms = Terms("new_group", members=members)
-    return _begin(book, Op("new_group", series, terms, members, find_site(caller)), proceed)
+    op = Op("new_group", series, terms, members, find_site(caller))
+    op.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else None
+    return _begin(book, op, proceed)
 
 
 def _begin(book: Ledger, op: Op, proceed: Proceed) -> Any:
@@ -305,7 +337,9 @@ def _wait(book: Ledger, entries: list[Pending], proceed: Proceed, polling: bool 
 def _work_wait(book: Ledger, work: dist.Work, timeout: timedelta, proceed: Proceed) -> Any:
     if (entry := book.pending.get(id(work))) is None:
         return proceed()
-    polling = isinstance(timeout, timedelta) and _FOR_EVER < timeout < _POLLING
+    polling = False
+    if isinstance(timeout, timedelta) and timeout > _FOR_EVER:
+        entry.op.timeout, polling = timeout.total_seconds(), timeout < POLLING
     return _wait(book, [entry], proceed, polling)
 
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -78,7 +78,7 @@ class Ledger:
         self.dropped: Op | None = None
         self.unreliable = self.full = False
         self.verdict: Exception | None = None
-        self.released = threading.Event()
+        self.comparing = True
         self.world, self.in_job = 0, True
         """The default group's number, and whether its ranks are those of the job."""
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -87,9 +87,13 @@ class Ledger:
         """An operation waits to be begun until this lets it."""
         self.recorded: list[Op] | deque[Op] | None = None
         self.spans: list[Span] | deque[Span] = []
+        self.buckets: Counter[int] = Counter()
+        """How often DDP has all-reduced the bucket at each address, since an optimizer stepped."""
+        self.steps_by_syncs: Counter[int] = Counter()
+        """How many optimizer steps came after so many rounds of DDP's all-reduces."""
 
     def begin(self, op: Op) -> None:
-        """Number ``op``. If a peer's differs, hold it back until the job is ended."""
+        """Number ``op``. If a peer's differs, hold it back until that has been judged."""
         thread = threading.get_ident()
         with self.lock:
             while self.gate and not self.gate(op):
@@ -110,18 +114,38 @@ class Ledger:
                 self.counts[op.series] = op.index + 1
                 self.last_on[op.series] = op
                 if self.board and self._comparable(op) and not self.board.agrees(op):
-                    self.refused = self.refused or op
+                    self.refuse(op)
             if self.refused is None and self.verdict is None:
                 return
             self.waiting[thread] = [op]
-        self.released.wait()
-        self.waiting.pop(thread, None)
-        raise self.verdict or RuntimeError("the explainer has stopped")
+            try:
+                self.unlocked.wait_for(lambda: self.refused is None or self.verdict is not None)
+            finally:
+                self.waiting.pop(thread, None)
+        if self.verdict is not None:
+            raise self.verdict
+
+    def refuse(self, op: Op) -> None:
+        if self.comparing:
+            self.refused = self.refused or op
 
     def release(self, verdict: Exception) -> None:
         """Raise ``verdict`` in every call that is held back, and in all later ones."""
-        self.verdict = verdict
-        self.released.set()
+        with self.lock:
+            self.verdict = verdict
+            self.unlocked.notify_all()
+
+    def stop_comparing(self) -> None:
+        """Let the backend have every call that is held back, and all later ones."""
+        with self.lock:
+            self.comparing, self.refused = False, None
+            self.unlocked.notify_all()
+
+    def note_step(self) -> None:
+        if self.buckets:
+            with self.lock:
+                self.steps_by_syncs[max(self.buckets.values())] += 1
+                self.buckets.clear()
 
     def reject(self, op: Op) -> None:
         """Note that the backend refused ``op``. It keeps its number, as on the other ranks."""
@@ -200,6 +224,8 @@ class Ledger:
 
     def _comparable(self, op: Op) -> bool:
         """While a receive from any rank is open, nobody can tell which messages pair up."""
+        if not self.comparing:
+            return False
         return op.name != "recv" or not any(
             other.peer == ANY_RANK for other in (op, *(e.op for e in self.pending.values()))
         )

@@ -11,11 +11,13 @@ import time
 from types import FrameType
 
 from everyrank._torch import source
+from everyrank._watch import hooks, queued
 from everyrank._watch.channel import Channel
 from everyrank._watch.ledger import Ledger
 from everyrank._watch.packing import pack
 from everyrank._watch.records import ANY_RANK, Op, State
-from everyrank._watch.sites import find_site, other_threads, owner, stack_of, with_source
+from everyrank._watch.sites import find_site, other_threads, stack_of, with_source
+from everyrank._watch.threads import is_at_work, is_passive
 
 THREAD_NAME = "everyrank"
 _REPORT_ANYWAY = 1.0
@@ -23,9 +25,6 @@ _REPORT_ANYWAY = 1.0
 _IDLE_SECONDS = 0.7
 # A host that waits for its device spins, so all that shows is that it stays at one instruction.
 _STILL_SECONDS = 2.0
-# A daemon thread with only their code in it serves the others, and never calls the program's.
-_HELPERS = {"torch", "tqdm", "multiprocessing", "logging"}
-_JOINING = {"Thread.join", "_shutdown", "Future.result"}
 
 
 class Monitor:
@@ -78,6 +77,7 @@ class Monitor:
         return state
 
     def _run(self) -> None:
+        queued.follow_the_device()
         while not self.stopped.wait(self.tick):
             was_blocked, moved = self.blocked_since, self.has_moved()
             question = self.channel.read("question", int)
@@ -104,7 +104,7 @@ class Monitor:
 
     def _add_position(self, state: State) -> bool:
         with other_threads() as frames:
-            state.waits, blocked = self._look(frames)
+            blocked = self._add_waits(state, frames)
             main = threading.main_thread().ident or 0
             if main in frames and self._is_still(frames[main]) and not blocked:
                 blocked = self._add_devices_wait(state)
@@ -112,11 +112,27 @@ class Monitor:
             stacks = map(stack_of, frames.values() if state.answers else ())
             files = {source.torch_path(f.f_code.co_filename) for stack in stacks for f in stack}
         state.at = with_source(at)
+        if self._add_timeout(state):
+            blocked = False
         asked = state.answers and self.thorough
         if asked and blocked and not state.queued and files.isdisjoint(source.WAITS_IN_CPP):
             for model in list(self.ledger.models):
                 state.without_gradient += source.without_gradient(model)
         return blocked
+
+    def _add_timeout(self, state: State) -> bool:
+        """Return whether a launch's rank is only polling, with a wait that will soon expire."""
+        limits = [(op, seconds) for op in state.waits if (seconds := hooks.own_timeout(op))]
+        state.timeout = min((seconds for _, seconds in limits), default=None)
+        polled = {
+            op.series
+            for op, seconds in limits
+            if self.ledger.strict and seconds < hooks.POLLING.total_seconds()
+            # In another launcher's job, the default group has the launch's timeout.
+            if op.timeout or op.series.group != "0"
+        }
+        state.broken |= polled
+        return bool(polled)
 
     def post(self, state: State) -> None:
         self.channel.post(f"{self.ledger.rank}.state", pack(state, with_source))
@@ -141,8 +157,8 @@ class Monitor:
         state.held = {(op.series, op.index) for op in later}
         return True
 
-    def _look(self, frames: dict[int, FrameType]) -> tuple[list[Op], bool]:
-        """Return the operations that threads wait for, and whether that is all that they do."""
+    def _add_waits(self, state: State, frames: dict[int, FrameType]) -> bool:
+        """Add the operations that threads wait for. Return whether that is all that they do."""
         threads = {thread.ident: thread for thread in threading.enumerate()}
         with self.ledger.lock:
             # Gloo says nothing of the end of a message or a reduce-scatter until it is waited for.
@@ -163,9 +179,13 @@ class Monitor:
                 waits += known
             elif collectives and (known is not None or self._waits_in_cpp(ident, frame, closes)):
                 waits += collectives
-            elif not self._is_passive(threads.get(ident), frame):
+            elif (thread := threads.get(ident)) is None:
+                blocked, state.at_work = False, True
+            elif not self._is_passive(thread, frame):
                 blocked = False
-        return sorted(waits, key=lambda op: op.order), blocked and bool(waits)
+                state.at_work |= is_at_work(thread, frame)
+        state.waits = sorted(waits, key=lambda op: op.order)
+        return blocked and bool(waits)
 
     def _waits_in_cpp(self, ident: int, frame: FrameType, closing: bool) -> bool:
         if not (closing or source.torch_path(frame.f_code.co_filename) in source.WAITS_IN_CPP):
@@ -182,26 +202,6 @@ class Monitor:
             return False
         return moment - since > _IDLE_SECONDS
 
-    def _is_passive(self, thread: threading.Thread | None, top: FrameType) -> bool:
-        """Whether this thread will do nothing unless another one wakes it."""
-        if thread is None or isinstance(thread, threading.Timer):
-            return False
-        if thread.name == THREAD_NAME or (top.f_code.co_name == "_worker" and _is_stdlib(top)):
-            return True  # Ours, or a ThreadPoolExecutor's with no work.
-        for frame in stack_of(top):
-            if not _is_stdlib(frame):
-                break
-            if frame.f_code.co_qualname in _JOINING and frame.f_locals.get("timeout") is None:
-                return True
-        whose = {owner(frame.f_code.co_filename) for frame in stack_of(top)}
-        is_helper = thread.daemon and thread.ident not in self.ledger.communicators
-        packages = set(map(_package, stack_of(top)))
-        return is_helper and whose <= {"torch", "machinery"} and bool(packages & _HELPERS)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _is_stdlib(frame: FrameType) -> bool:
-    return _package(frame) in sys.stdlib_module_names
+    def _is_passive(self, thread: threading.Thread, top: FrameType) -> bool:
+        has_communicated = thread.daemon and thread.ident in self.ledger.communicators
+        return thread.name == THREAD_NAME or (not has_communicated and is_passive(thread, top))

@@ -43,3 +43,5 @@ class Pace:
     """Some of its collectives. The ranks of a group pick the same ones."""
     queued: bool = False
     """Whether its backend only queues. A wait then includes the device's own work."""
+    syncs: int = 0
+    """How often DDP all-reduced each gradient for a usual optimizer step, or 0 if unknown."""

@@ -14,6 +14,9 @@ import torch
 # Asking a device about an event, from any thread, spoils a graph that is being captured.
 _asking = threading.Lock()
 _capturing: set[int] = set()
+_thread = threading.local()
+device: torch.device | None = None
+"""That of the rank's latest operation on one."""
 
 
 class Mark:
@@ -34,7 +37,20 @@ def mark() -> Mark | None:
 
 def is_complete(work: Any) -> bool:
     with _asking:
-        return not _capturing and bool(work.is_completed())
+        if _capturing:
+            return False
+        if getattr(_thread, "device", device) != device and device is not None:
+            torch.accelerator.set_device_index(device)
+            _thread.device = device
+        return bool(work.is_completed())
+
+
+def follow_the_device() -> None:
+    """Have this thread, which is one of ours, bind the rank's device before it asks about one.
+
+    A new thread's device is the first. Dropping an event there opens a context on that device.
+    """
+    _thread.device = None
 
 
 @contextlib.contextmanager

@@ -54,7 +54,8 @@ class Terms(NamedTuple):
     members: tuple[int, ...] | None = None
     """The ranks of a group that is being made."""
     subject: str | None = None
-    """The FSDP unit whose parameters these are."""
+    """What the shapes don't say: the FSDP unit whose parameters these are, the gradients that
+    FSDP leaves out, or an unusual layout."""
 
     def essence(self) -> "Terms":
         """Leave out what a backend never sees: shapes, and the lists given to ``new_group``."""
@@ -114,6 +115,8 @@ class Op:
     """Whether its tensors are on an accelerator, whose backend may only queue it."""
     start: float = 0.0
     end: float | None = None
+    timeout: float | None = None
+    """The seconds that the program gave this call, or the wait for it."""
 
 
 @dataclass
@@ -134,6 +137,12 @@ class State:
     """For how many seconds none of its threads could do anything else."""
     stalled_for: float = 0.0
     """For how many seconds it has waited, or else stood at one instruction."""
+    at_work: bool = False
+    """Whether one of its threads does something that ending the job could lose."""
+    timeout: float | None = None
+    """The seconds after which its wait gives up, if the program chose fewer than the default."""
+    signalled: bool = False
+    """Whether it has lately got SIGINT or SIGTERM."""
     queued: bool = False
     """Whether it is the rank's device that waits. The host may still use the CPU's backend."""
     held: set[tuple[Series, int]] = field(default_factory=set)
@@ -162,8 +171,8 @@ class State:
 
     @property
     def interrupted(self) -> bool:
-        """Whether it left at Ctrl-C. Ranks that then wait for it have done nothing wrong."""
-        return self.raised.startswith("KeyboardInterrupt")
+        """Whether it was told to stop. Ranks that then wait for it have done nothing wrong."""
+        return self.signalled or self.raised.startswith("KeyboardInterrupt")
 
     @functools.cached_property
     def counts(self) -> dict[Series, int]:

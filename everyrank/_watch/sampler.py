@@ -17,6 +17,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from everyrank._torch import source
+from everyrank._watch import queued
 from everyrank._watch.activity import Position, Scheduler, position
 from everyrank._watch.ledger import Ledger, now
 from everyrank._watch.monitor import THREAD_NAME
@@ -76,9 +77,12 @@ class Sampler:
             self._thread.join()
 
     def pace(self) -> Pace:
+        with self.ledger.lock:
+            steps = self.ledger.steps_by_syncs.copy()
+        syncs = max(steps, key=steps.__getitem__, default=0)
         with self._lock:
             if not self._marks:
-                return Pace(queued=self._queued)
+                return Pace(queued=self._queued, syncs=syncs)
             start = min(self._marks, key=lambda mark: abs(mark.rounds - self._rounds / 4))
             tally = _Tally().add(self._total).add(start, -1)
             flights = self._flights.between(start.rounds, self._total.rounds)
@@ -87,10 +91,12 @@ class Sampler:
             if (seconds := tally.spots[spot]) > 1e-6:
                 spots[_quoted(spot) if place < _REPORTED_SPOTS else Spot(spot.activity)] += seconds
         starved = max(tally.starved, 0.0)
-        return Pace(tally.samples, tally.rounds, [*spots.items()], starved, flights, self._queued)
+        listed = list(spots.items())
+        return Pace(tally.samples, tally.rounds, listed, starved, flights, self._queued, syncs)
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # The job matters more than its summary.
+            queued.follow_the_device()
             # Even intervals could keep step with the loop. The global generator is the program's.
             jitter, scheduler, last = random.Random(), Scheduler(), now()
             interval, active, quiet = _WHILE_QUIET, 0.0, math.inf
@@ -121,10 +127,10 @@ class Sampler:
         if not awaited and (awaited is not None or at.may_wait or self._queued):
             unfinished = self.ledger.unfinished()
             # Where the backend only queues, the host blocks later, on any line, and may spin there.
-            queued = [op for op in unfinished if op.on_device]
-            if unfinished and not queued and awaited is None:
+            on_device = [op for op in unfinished if op.on_device]
+            if unfinished and not on_device and awaited is None:
                 unfinished = unfinished if at.may_wait and scheduler.is_asleep() else []
-            awaited = queued or unfinished
+            awaited = on_device or unfinished
         if awaited:
             return "message" if awaited[0].series.kind == "message" else "collective"
         return "input" if at.fetching else "work"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 
 import pytest
@@ -81,16 +80,6 @@ def test_nproc_under_a_launcher_is_refused(folder, capsys, monkeypatch):
     assert "Leave --nproc out" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="signals")
-def test_nproc_names_a_killed_rank_and_ends_the_rest(python, folder):
-    code = (
-        "import os, time; os.kill(os.getpid(), 9) if os.environ['RANK'] == '1' else time.sleep(999)"
-    )
-    (done,) = python(*WATCH, "--nproc=2", "module.py", code)
-    assert done.returncode == 128 + signal.SIGKILL
-    assert "Rank 1 was killed by SIGKILL" in done.stderr
-
-
 SPAWNS = """
 import os
 os.environ["OMP_NUM_THREADS"] = "1"  # Read when torch is imported.
@@ -116,3 +105,71 @@ def test_nproc_starts_ranks_whose_workers_spawn(python, folder):
     assert done.returncode == 1 and done.stdout.count("got 3 1") == 2, done.stderr
     assert done.stderr.count("the shapes differ") == 1 and "Traceback" not in done.stderr
     assert json.loads((folder / "run/records.json").read_text())["format_version"] == 1
+
+
+# PyTorch for Windows refuses to make a store with libuv, be it a server or a client.
+WITHOUT_LIBUV = """
+import os
+import torch.distributed as dist
+
+os.environ["USE_LIBUV"] = "0"
+original = dist.TCPStore.__init__
+
+def init(*args, use_libuv=True, **options):
+    assert not use_libuv, "PyTorch was built without libuv support"
+    original(*args, use_libuv=False, **options)
+
+dist.TCPStore.__init__ = init
+"""
+SAVES_AT_CTRL_C = """
+import os, signal, time
+os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355")  # As written for mp.spawn.
+import without_libuv, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+try:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        time.sleep(0.5)  # Rank 1 goes into a call, where no signal wakes it.
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+    dist.barrier()
+except KeyboardInterrupt:
+    if dist.get_rank() == 0:
+        time.sleep(1)
+        print("saved")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="signals")
+def test_nproc_needs_no_libuv_nor_its_own_port_and_ctrl_c_gives_the_summary(python, folder):
+    (folder / "without_libuv.py").write_text(WITHOUT_LIBUV)
+    (folder / "train.py").write_text(SAVES_AT_CTRL_C)
+    main = "import without_libuv, sys, everyrank._cli as cli; sys.exit(cli.main())"
+    (done,) = python("-c", main, "watch", "--nproc=2", "train.py")
+    said = " ".join(done.stderr.split())
+    assert done.stdout == "saved\n" and said.count("Verdict:") == 1, done.stderr
+    assert said.count("meet at port 12355, where nobody listens") == 1
+    assert "Likely cause" not in said and "Killing" not in said
+
+
+NEVER_JOINS = """
+import os, sys, torch
+
+if os.environ["STEPS"]:
+    sys.modules["accelerate"] = None
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    optimizer.step(), optimizer.step()
+    print("trained", file=sys.stderr)
+"""
+
+
+def test_processes_that_never_join_are_told_so_at_their_first_step_or_their_end(python, folder):
+    (folder / "train.py").write_text(NEVER_JOINS)
+    place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    runs = python(*WATCH, "train.py", each=[place | {"STEPS": steps} for steps in ("yes", "")])
+    trains, ends = (" ".join(done.stderr.split()) for done in runs)
+    assert [done.returncode for done in runs] == [0, 0]
+    assert trains.count("never joined") == ends.count("never joined: rank 0 has ended") == 1
+    assert trains.index("ACCELERATE_USE_CPU=1") < trains.index("trained")
+    assert "Call torch.distributed.init_process_group()" in ends

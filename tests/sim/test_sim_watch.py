@@ -15,14 +15,15 @@ def jobs(watched_jobs, on_sim):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("crossed_groups", ["queued on the device", "now at", "groups in different orders"]),
-        ("other_reduction", ["different reduce operations"]),
+        ("crossed_groups", ["queued on the device", "is suspected", "now at", "different orders"]),
+        ("other_reduction", ["different reduce operations", "total 2.0"]),
         ("split_on_one_rank", ["call 1 of split_group", "only some ranks split a group"]),
     ],
 )
-def test_a_certain_fault_ends_the_job(jobs, name, said):
+def test_a_fault_is_told_once_and_the_ending_is_left_to_the_backend(jobs, name, said):
     job = jobs[name]
-    assert job.codes == [1, 1] and job.text.count("Likely cause") == 1, job.text
+    assert job.codes == ([0, 0] if name == "other_reduction" else [None, None]), job.text
+    assert job.text.count("Likely cause") == job.text.count("the job is not ended") == 1, job.text
     assert [phrase for phrase in (*said, "# here") if phrase not in job.text] == [], job.text
 
 

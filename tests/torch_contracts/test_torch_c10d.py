@@ -1,6 +1,7 @@
 """What ``everyrank._torch.c10d`` assumes of PyTorch's dispatcher and of its private functions."""
 
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed._functional_collectives as functional
 from everyrank import launch
 from everyrank._torch import c10d
 
+LIMIT = timedelta(seconds=50)
 LOCAL = {"check_for_nan"}  # It takes no group, and communicates nothing.
 
 
@@ -47,8 +49,8 @@ def test_every_call_and_wait_is_intercepted_until_that_is_undone():
         def note(name):
             return lambda *args: seen.append(name) or args[-1]()
 
-        def on_new_group(ranks, members_only, caller, proceed):
-            seen.append((ranks, members_only))
+        def on_new_group(ranks, members_only, timeout, caller, proceed):
+            seen.append((ranks, members_only, timeout))
             return proceed()
 
         def on_split(parent, caller, proceed):  # A real split is tested on the simulator.
@@ -61,7 +63,8 @@ def test_every_call_and_wait_is_intercepted_until_that_is_undone():
             dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
             functional.all_reduce(x, "sum", dist.group.WORLD).wait()
             functional.all_reduce(x.to("meta"), "sum", dist.group.WORLD)
-            dist.new_group([0, 1], use_local_synchronization=True)
+            pair = dist.new_group([0, 1], LIMIT, use_local_synchronization=True)
+            assert c10d.timeout_of(pair) == LIMIT
             work = dist.isend(x, 0, tag=5) if rank else dist.irecv(x, tag=5)
             work.wait()
         dist.barrier()
@@ -77,7 +80,7 @@ def test_every_call_and_wait_is_intercepted_until_that_is_undone():
         "work",
         ("all_reduce", "SUM", None, None, None, []),
         "tensor",
-        ([0, 1], True),
+        ([0, 1], True, LIMIT),
         ("recv", None, None, None, 5, []),
         "work",
     ]

@@ -28,8 +28,8 @@ def test_ddp_has_the_methods_that_we_name(name):
     assert name in vars(DistributedDataParallel) and source.role(file, name)[1]
 
 
-@pytest.mark.parametrize("name", source.LAZY_IMPORTS)
-def test_a_module_that_we_preload_is_there(name):
+@pytest.mark.parametrize("name", [*source.LAZY_IMPORTS, *source.HELPER_THREADS])
+def test_a_module_that_we_name_is_there(name):
     assert find_spec(name)
 
 

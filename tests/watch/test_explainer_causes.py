@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import multiprocessing
 import os
 import random
 import tempfile
@@ -269,6 +270,16 @@ def test_a_tensor_with_gaps_is_refused_and_other_layouts_still_run():
         launch(lambda: dist.all_reduce(torch.ones(2, 3)[:, 0]), device="cpu")
 
 
+def test_a_list_that_repeats_one_tensor_is_refused_and_parts_of_one_are_not():
+    def gather(make):
+        dist.all_gather(slots := make(), torch.tensor([dist.get_rank() + 1.0]))
+        return torch.cat(slots).tolist()
+
+    assert launch(gather, lambda: list(torch.zeros(2).chunk(2)), device="cpu") == [[1, 2]] * 2
+    with pytest.raises(RankError, match="given to all_gather share their storage"):
+        launch(gather, lambda: [torch.zeros(1)] * 2, device="cpu")
+
+
 def regroup(folder, order):
     rank = dist.get_rank()
     dist.barrier()
@@ -291,6 +302,24 @@ def sends_from_an_event_loop(*_):
         dist.send(torch.ones(1), 1)
 
 
+def sends_from_a_process_pool(*_):
+    if (rank := dist.get_rank()) == 1:
+        with multiprocessing.Pool(1) as pool:
+            pool.apply_async(time.sleep, [2], callback=lambda _: dist.send(torch.ones(1), 0))
+            dist.recv(torch.ones(1), 0)
+    elif rank == 0:
+        dist.recv(torch.ones(1), 1)
+        dist.send(torch.ones(1), 1)
+
+
+def lets_its_groups_timeout_expire(*_):
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.barrier(group)
+    dist.barrier()
+
+
 def calls_the_roll(*_):
     group = dist.new_group()
     if dist.get_rank() == 0:
@@ -305,6 +334,8 @@ def calls_the_roll(*_):
         (regroup, [0, 2]),
         (regroup, [0, 2, 1]),
         (sends_from_an_event_loop, None),
+        (sends_from_a_process_pool, None),
+        (lets_its_groups_timeout_expire, None),
         (calls_the_roll, None),
     ],
 )

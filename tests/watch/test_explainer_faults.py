@@ -1,11 +1,12 @@
 """Each kind of hang or mismatch is explained, in the reader's terms."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -95,6 +96,8 @@ def ddp_waits_in_cpp_beside_idle_threads(rank):
     model = DistributedDataParallel(nn.Linear(2, 2))
     pool = ThreadPoolExecutor()
     pool.submit(int).result()
+    processes = multiprocessing.Pool(1), ProcessPoolExecutor(1)
+    processes[0].apply(int), processes[1].submit(int).result()
     for batch in DataLoader([torch.ones(2)] * 8, num_workers=1):
         if rank:
             dist.recv(batch, 0)
@@ -174,7 +177,7 @@ def stuck_in_a_joined_thread(rank):
 @case("Rank 1 waits in gather", "Rank 0 has returned", "caught it and went on")
 def error_swallowed_on_one_rank(rank):
     with contextlib.suppress(RuntimeError):
-        dist.gather(torch.ones(1), None if rank else [torch.ones(2)] * 2, 0)
+        dist.gather(torch.ones(1), None if rank else list(torch.ones(2, 2)), 0)
 
 
 def sharded():
@@ -239,6 +242,11 @@ def equal_bytes_in_another_shape(rank):
 @case("float32[4]", "int32[4]", "dtypes differ")
 def equal_bytes_in_another_dtype(rank):
     dist.all_reduce(torch.ones(4, dtype=[torch.float32, torch.int32][rank]))
+
+
+@case("rank 0: broadcast of float32[2, 3] (stored with", "order [1, 0]", "the layouts differ")
+def transposed_on_one_rank(rank):
+    dist.broadcast(torch.ones(2, 3) if rank else torch.ones(3, 2).T, 0)
 
 
 @case("all_reduce (MAX)", "different reduce operations")

@@ -32,7 +32,7 @@ def explained(job, capsys):
         ("both_receive", [1, 1], [], "each rank receives first"),
         ("unused_parameter", [1, 1], [1], "no gradient to two.weight, two.bias"),
         ("groups_in_turn", [1, 1], [], "collective 1 on the default group"),
-        ("rank_0_frozen_and_a_mismatch", [None, 1, 1], [], "Rank 0 gave no answer"),
+        ("rank_0_has_gone_and_gloo_says_nothing", [0, 1], [1], "A rank has left"),
     ],
 )
 def test_a_certain_fault_is_told_once_and_ends_the_job(jobs, capsys, name, codes, culprits, cause):
@@ -40,6 +40,58 @@ def test_a_certain_fault_is_told_once_and_ends_the_job(jobs, capsys, name, codes
     assert job.codes == codes and job.text.count("Likely cause") == 1, job.text
     assert cause in job.text and "# here" in job.text and "Traceback" not in job.text
     assert explained(job, capsys)["culprits"] == culprits
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("expects_a_timeout", ["timeout of its own, of 8 s", "Timed out waiting 8000ms"]),
+        ("other_reduction", ["different reduce operations", "so the job goes on"]),
+        ("transposed_on_one_rank", ["in the order [1, 0]", "the layouts differ"]),
+        (
+            "other_experts_in_one_unit",
+            ["no gradient for 1.weight", "different parameters have gradients on different ranks"],
+        ),
+    ],
+)
+def test_a_job_that_pytorch_lets_finish_is_told_of_its_fault_and_finishes(jobs, name, said):
+    job = jobs[name]
+    assert job.codes == [0, 0] and job.text.count("total 2.0") == 2, job.text
+    assert job.text.count("Likely cause") == job.text.count("Verdict:") == 1, job.text
+    assert [phrase for phrase in said if phrase not in job.text] == [], job.text
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "saves"),
+    [
+        ("saves_when_it_fails", [0, 0], 2),
+        ("a_save_outlasts_the_others_deadlock", [1, 1, 1], 1),
+        ("a_threads_save_outlasts_a_mismatch", [1, 1], 1),
+    ],
+)
+def test_no_save_is_cut_short(jobs, name, codes, saves):
+    job = jobs[name]
+    assert job.codes == codes and job.text.split().count("saved") == saves, job.text
+    assert job.text.count("Likely cause") == 1 and "Traceback" not in job.text, job.text
+
+
+def test_a_rank_that_gives_no_answer_may_be_saving(jobs):
+    job = jobs["rank_0_frozen_and_a_mismatch"]
+    assert job.codes == [None] * 3 and job.text.count("Likely cause") == 1, job.text
+    assert "Rank 0 gave no answer" in job.text and "rank 0 may be at work" in job.text
+
+
+def test_all_reduces_that_no_sync_should_have_saved_are_counted(jobs):
+    wrong, right = (jobs[f"no_sync_around_{name}"].text for name in ("backward", "both"))
+    assert "8 rounds of all-reduce for each optimizer step" in wrong, wrong
+    assert "Verdict:" in right and "rounds of all-reduce" not in right, right
+
+
+def test_ranks_that_have_not_met_say_where_they_wait_and_why(jobs):
+    late, nobody = jobs["rank_1_joins_late"].text, jobs["nobody_holds_the_store"].text
+    assert "Rank 0 has waited for 1 s at 127.0.0.1:" in late and "for the other ranks" in late
+    assert late.count("total 2.0") == 2
+    assert nobody.count("where no store answers. Under torchrun no rank starts one") == 2, nobody
 
 
 def test_a_hung_jobs_trace_has_every_rank(jobs):
@@ -107,6 +159,7 @@ def test_a_stall_is_reported_and_the_job_goes_on(jobs, name, said):
         ("the_watcher_has_a_bug", "is no longer watched", 2),
         ("what_gloo_lets_pass", "total 3.0", 3),
         ("what_gloo_lets_pass", "is not contiguous", 3),
+        ("what_gloo_lets_pass", "share their storage", 3),
         ("recovers_from_a_failure", "total 2.0", 2),
         ("forked_workers", "sum 12.0", 2),
     ],

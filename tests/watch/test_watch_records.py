@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import queue
 import random
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from threading import get_ident
 from types import SimpleNamespace
 
 import pytest
@@ -20,8 +22,11 @@ from everyrank._watch.inside import folder
 from everyrank._watch.inside.compare import StoreBoard
 from everyrank._watch.inside.link import Link
 from everyrank._watch.judge import find_fault
+from everyrank._watch.judge.outlook import find_reprieve
+from everyrank._watch.monitor import Monitor
 from everyrank._watch.packing import gather_states, pack, ranks_in, ranks_text
 from everyrank._watch.records import Op, Series, State, Terms, as_ranks
+from everyrank._watch.sampler import Sampler
 
 hung_job = runpy.run_path(Path(__file__).parents[2] / "benchmarks/_large_job.py")["hung_job"]
 ONE, TWO = (Series("collective", name, (0, 1)) for name in "12")
@@ -144,6 +149,48 @@ def test_no_device_is_asked_anything_while_a_graph_is_captured(monkeypatch):
         assert not queued.is_complete(work) and queued.mark() is None and not asked
         graph.capture_end()
         assert queued.is_complete(work)
+
+
+@pytest.mark.parametrize("make", [Monitor, lambda book, channel: Sampler(book)])
+def test_our_threads_bind_the_ranks_device_before_they_touch_an_event(monkeypatch, make):
+    bound, asked = {}, queue.SimpleQueue()
+    monkeypatch.setattr(queued, "device", torch.device("cuda", 3))
+    monkeypatch.setattr(
+        torch.accelerator, "set_device_index", lambda to: bound.update({get_ident(): to.index})
+    )
+    book = ledger.Ledger(0, 2)
+    book.waiting[get_ident()] = []
+    event = SimpleNamespace(is_completed=lambda: asked.put(bound.get(get_ident())))
+    book.track(ledger.Pending(op(ONE, on_device=True), event, [], False, lambda: True))
+    thread = make(book, StoreChannel(dist.HashStore()))
+    try:
+        assert asked.get(timeout=60) == 3
+    finally:
+        thread.stop()
+    book.sweep()
+    assert get_ident() not in bound  # The program's own threads are left as they are.
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        ({}, None),
+        ({"timeout": 10.0}, "timeout"),
+        ({"at_work": True}, "at work"),
+        ({"history": [op(TWO, 5, on_device=True)]}, "accelerator"),
+    ],
+)
+def test_only_a_deadlock_that_nothing_can_come_of_ends_a_job(change, kind):
+    states = {0: waiting(op(ONE)), 1: dataclasses.replace(waiting(op(TWO)), **change)}
+    reprieve = find_reprieve(find_fault(states, strict=False), states, 2)
+    assert (reprieve and reprieve.kind) == kind
+
+
+@pytest.mark.parametrize(("ending", "kind"), [("process", None), ("group", "at work")])
+def test_a_rank_that_has_only_destroyed_its_group_may_be_saving(ending, kind):
+    states = {0: waiting(op(ONE)), 1: State([], set(), returned=True, ending=ending)}
+    reprieve = find_reprieve(find_fault(states, strict=False), states, 2)
+    assert (reprieve and reprieve.kind) == kind
 
 
 @pytest.fixture

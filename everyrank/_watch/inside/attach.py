@@ -5,28 +5,37 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 
 from everyrank._torch.versions import too_old
 from everyrank._watch import hooks
-from everyrank._watch.inside.link import is_tcp, own_connection
+from everyrank._watch.inside import interrupts
+from everyrank._watch.inside.ending import end_deadlock
+from everyrank._watch.inside.joining import Joining
+from everyrank._watch.inside.link import own_connection, port_of
 from everyrank._watch.inside.settings import Settings, inherited
-from everyrank._watch.inside.watcher import Watcher, end_process
+from everyrank._watch.inside.watcher import Watcher
 from everyrank._watch.ledger import Ledger
 
 _watcher: Watcher | None = None
+_joining: Joining | None = None
 _holds_store, _groups = False, 0
 _inherited: list[Watcher] = []
 
 
-def attach() -> None:
+def attach(at_start: Mapping[str, str] | None = None) -> None:
+    """``at_start`` is the environment that this process was given."""
+    global _joining
     if advice := too_old(torch.__version__):
         hooks.say(f"This process is not watched. {advice}")
     elif dist.is_available():
         hooks.install(hooks.ledger)
         hooks.on_default_group = _on_default_group
+        _joining = joining = Joining(at_start or dict(os.environ))
+        hooks.on_step = lambda: joining.say_if_alone("has taken an optimizer step")
         atexit.register(_at_exit)  # The program's own handlers come later, and so run earlier.
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_forget)
@@ -35,6 +44,8 @@ def attach() -> None:
 def _on_default_group(group: dist.ProcessGroup | None) -> bool:
     """Return whether the group is ours to watch. A ``launch`` brings its own explainer."""
     try:
+        if _joining:
+            _joining.stop()
         if (settings := inherited()) is None and _watcher is None:
             return False
         _leave("group", sys.exc_info()[1])
@@ -49,8 +60,9 @@ def _on_default_group(group: dist.ProcessGroup | None) -> bool:
 def _join(group: dist.ProcessGroup, settings: Settings) -> None:
     global _watcher, _holds_store, _groups
     rank, size, stores = group.rank(), group.size(), [group.get_group_store()]
-    by_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    _holds_store = rank == 0 and is_tcp(stores[0]) and not by_launcher
+    port = port_of(stores[0])
+    by_launcher = _joining is not None and _joining.launchers_port() == str(port)
+    _holds_store = rank == 0 and port is not None and not by_launcher
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
     def connect() -> dist.Store:
@@ -58,7 +70,8 @@ def _join(group: dist.ProcessGroup, settings: Settings) -> None:
         store = dist.PrefixStore(f"everyrank/watch/{restart}/{size}", own_connection(stores.pop()))
         return dist.PrefixStore(str(store.add(f"{rank}.turns", 1)), store)
 
-    _watcher = Watcher(connect, Ledger(rank, size, strict=False), settings, end_process)
+    _watcher = Watcher(connect, Ledger(rank, size, strict=False), settings, end_deadlock)
+    interrupts.listen()
     _groups += 1
     _watcher.umpire.number = _groups
     hooks.install(_watcher.ledger)
@@ -75,14 +88,20 @@ def _leave(ending: str, error: BaseException | None) -> None:
 
 def _at_exit() -> None:
     try:
-        _leave("process", getattr(sys, "last_value", None) or sys.exc_info()[1])
-    except (Exception, KeyboardInterrupt) as error:
-        hooks.say(f"There is no summary, because of {error!r}.")
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        if _joining and error is None:
+            _joining.say_if_alone("has ended")
+        _leave("process", error)
+    except (Exception, KeyboardInterrupt) as problem:
+        hooks.say(f"There is no summary, because of {problem!r}.")
 
 
 def _forget() -> None:
     """A forked worker has none of the watcher's threads, and is no rank."""
     global _watcher
+    interrupts.forget()
+    if _joining:
+        _joining.alone_among = 0
     if _watcher is not None:
         _inherited.append(_watcher)  # Its handles must not be destroyed here.
         _watcher = hooks.ledger = None

@@ -72,7 +72,7 @@ class StoreBoard:
 
     def _compare_late(self, op: Op, store: dist.Store) -> None:
         if not self._compare(op, store):
-            self.ledger.refused = self.ledger.refused or op
+            self.ledger.refuse(op)
 
     def _compare(self, op: Op, store: dist.Store) -> bool:
         agreed = True

@@ -6,6 +6,7 @@ key                    holds
 ``question``           a number that grows when there is something to answer or to read
 ``thorough``           the number of the last question that wants each rank's ``Extras`` too
 ``verdict``            the ``Finding`` that ends the job
+``let go``             nothing: a mismatch was reported, and no call is held back any more
 ``closed``             nothing: rank 0 is about to leave, and the store with it
 ``N.state, N.extras``  rank N's last answer, or what it left behind
 ``N.answers``          the number of the question that those answer
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 
 from everyrank._watch.channel import StoreChannel
 from everyrank._watch.events import events_of
+from everyrank._watch.inside import interrupts
 from everyrank._watch.inside.link import Link
 from everyrank._watch.judge import Finding
 from everyrank._watch.ledger import Ledger
@@ -49,18 +51,21 @@ class Desk:
         self.latest: State | None = None
         """As of the last look, unless the rank is moving."""
         self.verdict: Finding | None = None
-        self.closed = self.has_left = False
+        self.closed = self.has_left = self.signalled = False
         self.host = f"{socket.gethostname()}, process {os.getpid()}"
         link.tell(lambda store: StoreChannel(store).post(f"{ledger.rank}.host", self.host))
 
     def serve(self) -> None:
         link, monitor = self.link, self.monitor
         with monitor.posting:
+            self.signalled = interrupts.are_recent()
             moved = self.has_left or monitor.has_moved()
             self.latest = None if moved else monitor.look(None, moved)
             if self.closed or (question := link.read("question", int) or 0) == self.answered:
                 return
             self.verdict, self.closed = link.read("verdict", Finding), link.has("closed")
+            if self.ledger.comparing and link.has("let go"):
+                self.ledger.stop_comparing()
             if not (self.has_left or self.verdict or self.closed):
                 monitor.thorough = (link.read("thorough", int) or 0) > self.answered
                 self._post(monitor.look(question, moved), monitor.thorough)
@@ -68,12 +73,13 @@ class Desk:
 
     def leave(self, state: State) -> None:
         with self.monitor.posting:
-            self.has_left = True
+            self.has_left, self.signalled = True, interrupts.are_recent()
             self._post(state, self.sampler is not None)
 
     def _post(self, state: State, with_extras: bool) -> None:
         if with_extras:
             self.link.post(f"{self.ledger.rank}.extras", self._extras())
+        state.signalled = self.signalled
         self.monitor.post(state)
         self.link.post(f"{self.ledger.rank}.answers", state.answers)
 

@@ -91,10 +91,11 @@ def own_connection(store: dist.Store) -> dist.Store:
 
     The copy doesn't keep the server alive, so a later group finds the port as it would without us.
     """
-    return store.clone() if is_tcp(store) else store
+    return store if port_of(store) is None else store.clone()
 
 
-def is_tcp(store: dist.Store) -> bool:
+def port_of(store: dist.Store) -> int | None:
+    """Return None unless it is a TCP store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore)
+    return store.port if isinstance(store, dist.TCPStore) else None

@@ -7,6 +7,7 @@ import contextlib
 import socket
 import sys
 import time
+import zlib
 from collections.abc import Collection
 
 from everyrank._watch import hooks
@@ -17,7 +18,8 @@ from everyrank._watch.inside.desk import FINAL, Desk, Extras
 from everyrank._watch.inside.settings import Settings
 from everyrank._watch.judge import Fault, Finding, find_fault
 from everyrank._watch.judge.occasions import Occasion, describe
-from everyrank._watch.judge.wording import positions
+from everyrank._watch.judge.outlook import Reprieve, find_reprieve
+from everyrank._watch.judge.wording import fill, positions
 from everyrank._watch.packing import Packed, pack, ranks_in, unpack
 from everyrank._watch.records import State
 from everyrank._watch.sites import with_source
@@ -38,6 +40,7 @@ class Umpire:
         self.states: dict[int, State] = {}
         self.asked = self.rang = self.last_round = -float("inf")
         self.alarms = 0
+        self.has_found_fault = False
         self.whistle, self.whistle_seen = "", time.monotonic()
         self.number = 1
         """Which of the job's default groups this is."""
@@ -50,8 +53,8 @@ class Umpire:
             return False
         return state.stalled_for > (_SUSPECT_AFTER if state.waits else self.settings.stall)
 
-    def look_for_fault(self) -> Fault | None:
-        """Hold a round if one is due. Report a stall, and return a fault that is certain."""
+    def look_for_fault(self) -> Finding | None:
+        """Hold a round if one is due, and report what it finds. Return a reason to end the job."""
         now, stalled = time.monotonic(), self.is_stalled()
         if stalled and self.rank and now - self.rang > 1:
             self.link.count("alarms")
@@ -70,12 +73,15 @@ class Umpire:
         finally:
             self.last_round = time.monotonic()
 
-    def _round(self) -> Fault | None:
+    def _round(self) -> Finding | None:
         self.ask(range(self.size))
         if fault := self._certain():
+            if self.link.has(_key_of(fault)) and self._reprieve(fault):
+                self.has_found_fault = True
+                return None
             self.pause(_SETTLE_SECONDS if fault.kind != "cycle" else 0)
             self.ask(self.states, thorough=True)
-            return self._certain()
+            return self._rule_on(fault) if (fault := self._certain()) else None
         limit = self.link.read("stall", float) or self.settings.stall
         live = [state for state in self.states.values() if not state.returned]
         waits = [state.stalled_for for state in live if state.waits]
@@ -85,6 +91,33 @@ class Umpire:
             self.ask(self.states, thorough=True)
             self.report("stall")
         return None
+
+    def _rule_on(self, fault: Fault) -> Finding | None:
+        self.has_found_fault = True
+        if self.strict:
+            return self.report("fault", aloud=False)
+        reprieve, is_new = self._reprieve(fault), self.link.count(_key_of(fault)) == 1
+        aloud = is_new
+        # A job that may well finish still gets its summary, or the report of a later failure.
+        if reprieve is None or reprieve.kind == "at work" or fault.kind == "abandoned":
+            aloud &= self.link.count("told") == 1 or not self.link.has("lost")
+        finding = self.report("fault", aloud)
+        if reprieve is None:
+            if not (is_new or self.settings.keep_running):
+                hooks.say("No rank is at work any more, so the calls that are stuck are ended.")
+            return finding
+        if aloud and not any(state.interrupted for state in self.states.values()):
+            hooks.say(fill(reprieve.text))
+        if fault.kind == "mismatch" and reprieve.kind != "at work":
+            self.link.post("let go")
+            self.link.count("question")
+        return None
+
+    def _reprieve(self, fault: Fault) -> Reprieve | None:
+        found = find_reprieve(fault, self.states, self.size)
+        # A guest's runs have nothing to lose, and with --keep-running a verdict ends nothing.
+        harmless = self.settings.guest or self.settings.keep_running
+        return None if found and harmless and found.kind in ("accelerator", "at work") else found
 
     def _certain(self) -> Fault | None:
         """Ranks that had each been blocked for longer than the question is old, were together."""
@@ -140,7 +173,7 @@ class Umpire:
         paces = {rank: each.pace for rank, each in extras.items() if each.pace}
         hosts = self._hosts()
         finding = describe(occasion, self.states, self.size, paces, hosts, self.strict)
-        if aloud and occasion in ("fault", "loss"):
+        if aloud and occasion == "loss":
             aloud = self.link.count("told") == 1
         if aloud:
             _say_aloud(finding.text)
@@ -177,6 +210,11 @@ class Umpire:
         """Without the store, all that a stalled rank can tell is where it is."""
         state = unpack(pack(self.desk.monitor.look(FINAL, moved=False), with_source))
         _say_aloud(f"{why}\n{positions({self.rank: state}, [self.rank])}")
+
+
+def _key_of(fault: Fault) -> str:
+    """Whichever rank finds a fault again, it is told once."""
+    return f"fault {zlib.crc32(repr(fault.series).encode())} {fault.position}"
 
 
 def _say_aloud(text: str) -> None:

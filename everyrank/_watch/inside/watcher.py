@@ -1,7 +1,6 @@
 """Watch one rank of a job, from when it joins until it leaves."""
 
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -12,25 +11,27 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from everyrank._errors import follows_from_a_peer
-from everyrank._watch import hooks, sites
+from everyrank._watch import hooks, queued, sites
 from everyrank._watch.inside.compare import MOST_RANKS, StoreBoard
 from everyrank._watch.inside.desk import FINAL, Desk
 from everyrank._watch.inside.link import Link, NoAnswer
 from everyrank._watch.inside.settings import Settings
 from everyrank._watch.inside.umpire import Umpire
 from everyrank._watch.judge import Finding
-from everyrank._watch.ledger import Ledger
+from everyrank._watch.ledger import Ledger, now
 from everyrank._watch.monitor import THREAD_NAME
 from everyrank._watch.records import Site, State
 from everyrank._watch.sampler import Sampler
 
 # How long rank 0 stays for the others, so that the summary and the files are on its machine.
 _LINGER_SECONDS = 8.0
+# A call that doesn't match is held back no longer than this, whatever the other ranks do.
+_HOLD_SECONDS = 30.0
 _TRACED_IN_ALL, _TRACED_EACH = 400_000, 20_000
 
 
 class Watcher:
-    """``on_verdict`` is called on every rank, in another thread, once a fault is certain."""
+    """``on_verdict`` is called on every rank, in another thread, once the job is to be ended."""
 
     def __init__(
         self,
@@ -51,13 +52,14 @@ class Watcher:
         self.desk = Desk(self.link, ledger, self.sampler, traced)
         self.umpire = Umpire(self.desk, settings)
         self.judged = self.spoke_alone = self.said_lost = False
-        self._stopped = threading.Event()
+        self.stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        queued.follow_the_device()
         try:
-            while not self._stopped.wait(self.desk.tick):
+            while not self.stopped.wait(self.desk.tick):
                 with contextlib.suppress(NoAnswer):
                     self._turn()
                     if not self.desk.closed:
@@ -68,12 +70,16 @@ class Watcher:
 
     def _turn(self) -> None:
         self.desk.serve()
-        if self.judged or self.desk.closed:
+        if self.judged:
             return
-        if self.board:
-            self.board.meet()
-        if self.desk.verdict is None and self.umpire.look_for_fault():
-            self.announce(self.umpire.report("fault", aloud=not self.ledger.strict))
+        if self.desk.verdict is None and not self.desk.closed:
+            book = self.ledger
+            if book.refused and not book.strict and now() - book.refused.start > _HOLD_SECONDS:
+                book.stop_comparing()
+            if self.board:
+                self.board.meet()
+            if verdict := self.umpire.look_for_fault():
+                self.announce(verdict)
         if self.desk.verdict is not None:
             self.judged = True
             self.on_verdict(self, self.desk.verdict)
@@ -91,8 +97,11 @@ class Watcher:
             why += "frozen or been cut off."
         if book.refused and not self.judged:  # The call is held back, and nobody else will say so.
             self.umpire.speak_alone(f"The ranks' calls don't match. {why}")
-            self.judged = True
-            self.on_verdict(self, Finding(f"The ranks' calls don't match. {why}"))
+            if book.strict or self.settings.guest:
+                self.judged = True
+                self.on_verdict(self, Finding(f"The ranks' calls don't match. {why}"))
+            else:
+                book.stop_comparing()
         elif state and state.waits and state.stalled_for > self.settings.stall:
             if not self.spoke_alone:
                 self.umpire.speak_alone(why)
@@ -126,7 +135,7 @@ class Watcher:
         self.ledger.pending.clear()  # A handle keeps its group's connections open.
 
     def _stop_thread(self) -> None:
-        self._stopped.set()
+        self.stopped.set()
         self._thread.join(30)
         if self.sampler:
             self.sampler.stop()
@@ -154,16 +163,12 @@ class Watcher:
 
     def _linger(self) -> None:
         until = time.monotonic() + _LINGER_SECONDS
+        self.umpire.has_found_fault = False
         while (self.link.read("left", int) or 0) < self.ledger.world_size - 1:
-            if fault := self.umpire.look_for_fault():
-                finding = self.umpire.report("fault")
-                waits = [op for state in self.umpire.states.values() for op in state.waits]
-                # On Gloo, this rank's leaving raises an error in theirs, which they may handle.
-                if fault.kind != "abandoned" or any(op.on_device for op in waits):
-                    self.announce(finding)
-                    self.on_verdict(self, finding)
-                return
-            if time.monotonic() > until:
+            # On macOS and Windows, Gloo raises nothing in the ranks that wait for this one.
+            if verdict := self.umpire.look_for_fault():
+                self.announce(verdict)
+            if self.umpire.has_found_fault or time.monotonic() > until:
                 return
             time.sleep(0.02)
 
@@ -181,30 +186,3 @@ class Watcher:
                     at = Site(frame.f_code.co_filename, line)
         state.at = sites.with_source(at) if state.raised or state.ending == "group" else None
         return state
-
-
-def end_process(watcher: Watcher, _: Finding) -> None:
-    """End every rank at once, before any of them prints a traceback about the others' ending."""
-    if watcher.settings.keep_running:
-        host = watcher.desk.host
-        hooks.say(f"Rank {watcher.ledger.rank} is left running, on {host}.")
-        return
-    try:
-        for stream in (sys.stdout, sys.stderr):
-            flushing = threading.Thread(target=stream.flush, daemon=True)
-            flushing.start()
-            flushing.join(0.5)  # The stuck thread may hold its lock.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        link, until = watcher.link, time.monotonic() + 1 + 2 * watcher.desk.tick
-        link.count("ending")
-        while time.monotonic() < until:
-            present = (link.read("ending", int) or 0) + (link.read("left", int) or 0)
-            if present >= watcher.ledger.world_size:
-                break
-            time.sleep(0.05)
-    finally:
-        with contextlib.suppress(Exception):  # A DataLoader's workers would linger for seconds.
-            for child in sys.modules["multiprocessing"].active_children():
-                if child.daemon:
-                    child.kill()
-        os._exit(1)

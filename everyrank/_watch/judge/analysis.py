@@ -34,8 +34,8 @@ def find_fault(states: States, strict: bool = True) -> Fault | None:
     dropped = [state.dropped for _, state in sorted(states.items()) if state.dropped]
     careless = Fault("dropped", dropped[0].series, dropped[0].index) if dropped else None
     if strict:
-        return _differing(states) or _abandoned(states) or _cycle(states) or careless
-    return _differing(states) or _forsaken(states) or _cycle(states)
+        return _differing(states) or _abandoned(states) or find_cycle(states) or careless
+    return _differing(states) or _forsaken(states) or find_cycle(states)
 
 
 def core(fault: Fault, states: States) -> tuple[int, ...]:
@@ -158,7 +158,7 @@ def _abandoned(states: States) -> Fault | None:
     return min(faults, key=began, default=None)
 
 
-def _cycle(states: States) -> Fault | None:
+def find_cycle(states: States) -> Fault | None:
     returned = {rank for rank, state in states.items() if state.returned}
     stuck = {rank for rank, state in states.items() if state.blocked_for > _BLOCKED_SECONDS}
 

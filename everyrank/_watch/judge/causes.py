@@ -92,10 +92,19 @@ def _of_terms(calls: Collection[Op]) -> str | None:
             "the backward pass in another order on each rank. Checkpoint them as one region, or "
             "keep the collectives out of the checkpointed code."
         )
-    if len({op.terms.subject for op in calls} - {None}) > 1:
+    subjects = {op.terms.subject for op in calls}
+    forms = {(op.name, site.through == source.FSDP) for op, site in zip(calls, found, strict=True)}
+    if forms == {("all_gather", True)} and len(subjects - {None}) > 1:
         return (
             "the ranks run different FSDP units, whose weights would be mixed. All ranks must run "
             "the same modules in the same order, or those modules must be one unit."
+        )
+    if forms in ({("reduce_scatter", True)}, {("all_reduce", True)}) and len(subjects) > 1:
+        return (
+            "different parameters have gradients on different ranks, within one FSDP unit. FSDP "
+            "lays end to end those that exist, so one parameter's is added to another's. Use every "
+            "parameter on every rank, if only times zero, or call the model's "
+            "set_reduce_scatter_unused_params(True), where PyTorch has it."
         )
     objects = {site.function if "object" in (site.function or "") else None for site in found}
     if len({op.terms.operation for op in calls}) > 1 or len({site.through for site in found}) > 1:
@@ -109,6 +118,12 @@ def _of_terms(calls: Collection[Op]) -> str | None:
         return "the ranks pass different reduce operations. All must pass the same op."
     if len({tuple({dtype for dtype, _ in op.terms.tensors}) for op in calls}) > 1:
         return "the dtypes differ. Only bytes are sent, so convert to one dtype first."
+    if len(subjects) > 1 and len({op.terms.tensors for op in calls}) == 1:
+        return (
+            "the layouts differ: a tensor is transposed or permuted on some ranks only. Memory is "
+            "sent as it lies, so the elements land in the wrong places. Pass a copy made with "
+            ".contiguous()."
+        )
     if any(op.shares for op in calls):
         return _UNEVEN
     if None not in objects:

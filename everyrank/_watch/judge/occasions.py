@@ -7,6 +7,7 @@ from typing import Literal
 
 from everyrank._watch.judge.analysis import States, absentees, find_fault
 from everyrank._watch.judge.causes import likely_cause
+from everyrank._watch.judge.outlook import uses_accelerator
 from everyrank._watch.judge.phrases import name_ranks
 from everyrank._watch.judge.slowness import summarize
 from everyrank._watch.judge.wording import Finding, explain_fault, fill, positions, who_waits
@@ -32,7 +33,7 @@ def describe(
     if occasion == "stall":
         found = _stall(states, world_size)
     elif occasion == "fault" and (fault := find_fault(states, strict)):
-        found = explain_fault(fault, states, world_size)
+        found = explain_fault(fault, states, world_size, strict or not uses_accelerator(states))
     else:
         found = _loss(states, world_size, silent)
     return found._replace(text="\n\n".join(filter(None, [found.text, missing])))

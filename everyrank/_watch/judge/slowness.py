@@ -53,7 +53,10 @@ def summarize(paces: Mapping[int, Pace], world_size: int) -> str:
             "too short to tell. That takes about ten steps that communicate through "
             "torch.distributed, and a second or two after start-up."
         )
-        return "\n".join(lines + _wrap(f"Verdict: {short if paces else 'none.'}"))
+        lines += _wrap(f"Verdict: {short if paces else 'none.'}")
+        if repeated := _repeated_syncs(paces.values(), 0.0):
+            lines += _wrap(f"Also: {repeated.text}")
+        return "\n".join(lines)
     if brief := paces.keys() - {rank.number for rank in ranks}:
         lines += _wrap(f"Left out: {_name(brief)} ran or communicated too little to measure.")
     findings = _findings(ranks, complete=len(ranks) >= world_size)
@@ -76,6 +79,8 @@ def _findings(ranks: list[_Rank], complete: bool) -> list[_Finding]:
     found = [_straggler(late, others, complete)] if late else []
     # What even the slowest ranks lose is lost for another reason than their slowness.
     found += filter(None, [_slow_input(others), _shared_wait(late or ranks, ranks, complete)])
+    waiting = _mean(rank.waiting for rank in late or ranks)
+    found += filter(None, [_repeated_syncs([rank.pace for rank in ranks], waiting)])
     return sorted(found, key=lambda finding: -finding.cost) or [_balanced(ranks, complete)]
 
 
@@ -164,6 +169,18 @@ def _shared_wait(slowest: list[_Rank], ranks: list[_Rank], complete: bool) -> _F
     else:
         text = f"undecided. {fact}: for communication, or for ranks that are late in turn."
     return _Finding(cost, f"{text} The waits are at:", _largest(_shares(slowest, _WAITS)))
+
+
+def _repeated_syncs(paces: Collection[Pace], waiting: float) -> _Finding | None:
+    """This is counted, so it holds however fast the link is where the job was tried."""
+    if len(paces) < 2 or (syncs := min(pace.syncs for pace in paces)) < 2:
+        return None
+    text = (
+        f"repeated communication. DDP made {syncs} rounds of all-reduce for each optimizer step, "
+        "where one would do. Run all micro-batches but the last under no_sync(). That must cover "
+        "the forward pass as well as backward(), since DDP decides in the forward pass."
+    )
+    return _Finding(waiting * (1 - 1 / syncs), text)
 
 
 def _lost_to_crowding(ranks: list[_Rank]) -> float:

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from everyrank._torch import source
 from everyrank._watch.judge.analysis import Fault, States, absentees, calls_at, core
 from everyrank._watch.judge.causes import likely_cause
 from everyrank._watch.judge.phrases import by_value, name_ranks
@@ -21,7 +22,7 @@ class Finding(NamedTuple):
     culprits: tuple[int, ...] = ()
 
 
-def explain_fault(fault: Fault, states: States, world_size: int) -> Finding:
+def explain_fault(fault: Fault, states: States, world_size: int, sure: bool = True) -> Finding:
     if fault.kind == "mismatch":
         headline = "The ranks' calls don't match."
     elif fault.kind == "dropped":
@@ -30,6 +31,8 @@ def explain_fault(fault: Fault, states: States, world_size: int) -> Finding:
         headline = "A rank has left, while others wait for it."
     elif all(state.returned for state in states.values()):
         headline = "Every rank has returned, but one call was never matched."
+    elif not sure:
+        headline = "A deadlock is suspected."
     else:
         headline = "The ranks can no longer make progress."
     cause = likely_cause(fault, states)
@@ -170,8 +173,12 @@ def _call(op: Op, short: bool = False) -> str:
         runs = [(len(list(run)), tensor) for tensor, run in itertools.groupby(terms.tensors)]
         shapes = [f"{f'{n} x ' * (n > 1)}{dtype}{list(shape)}" for n, (dtype, shape) in runs]
         text += f" of {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}" if shapes else ""
-    if terms.subject:
+    if terms.subject and site.through != source.FSDP:
+        text += f" ({terms.subject})"
+    elif terms.subject and op.name == "all_gather":
         text += f" for {terms.subject}"
+    elif terms.subject:
+        text += f" with no gradient for {textwrap.shorten(terms.subject, 120, placeholder=' ...')}"
     if terms.root is not None:
         text += f" {_ROOT_WORDS[op.name]} rank {terms.root}"
     if op.peer is not None:
@@ -186,11 +193,11 @@ def _uneven(rank: int, calls: dict[int, Op]) -> str:
     """Name the shares of an all-to-all on which this rank and a peer differ."""
     return "".join(
         f", sending {count} elements to rank {to}"
-        if source == rank
-        else f", expecting {count} elements from rank {source}"
-        for (source, to), count in calls[rank].shares
-        if (peer := calls.get(to if source == rank else source))
-        and dict(peer.shares).get((source, to), count) != count
+        if sender == rank
+        else f", expecting {count} elements from rank {sender}"
+        for (sender, to), count in calls[rank].shares
+        if (peer := calls.get(to if sender == rank else sender))
+        and dict(peer.shares).get((sender, to), count) != count
     )
 
 
@@ -211,11 +218,11 @@ def _numbered(series: Series, index: int) -> str:
         return f"call {index + 1} of {'split_group' if series.group else 'new_group'}"
     if series.kind == "collective":
         return f"collective {index + 1} on {_group_name(series.group, series.ranks)}"
-    source, to = series.ranks
+    sender, to = series.ranks
     tag = f" with tag {series.tag}" if series.tag else ""
-    if source == ANY_RANK:
+    if sender == ANY_RANK:
         return f"a message to rank {to}{tag}"
-    return f"message {index + 1} from rank {source} to rank {to}{tag}"
+    return f"message {index + 1} from rank {sender} to rank {to}{tag}"
 
 
 def _place(site: Site) -> str:

@@ -8,6 +8,8 @@ from forked_jobs import job, join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+LEFT = "the job is not ended"
+
 
 def start(rank, backend="simccl"):
     torch.accelerator.set_device_index(rank)
@@ -20,7 +22,7 @@ def until_reported():
         time.sleep(0.2)
 
 
-@job()
+@job(waits_for=(0,), until=LEFT)
 def crossed_groups(rank):
     x = start(rank)
     groups = dist.new_group(), dist.new_group()
@@ -35,12 +37,13 @@ def crossed_groups(rank):
 def other_reduction(rank):
     x = start(rank)
     dist.all_reduce(x, [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])  # here
-    while True:
-        dist.all_reduce(x)
+    for _ in range(40):  # Calls are compared a moment after they were made.
+        dist.all_reduce(x := torch.ones(1, device="sim"))
         time.sleep(0.05)
+    print("total", x.item())
 
 
-@job()
+@job(waits_for=(0,), until=LEFT)
 def split_on_one_rank(rank):
     x = start(rank)
     if rank == 0:

@@ -80,7 +80,12 @@ class Job:
             os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RUN_ID="test")
         if self.store != "rank 0" or rank:
             self.listener.close()
-        self.program(rank)
+        try:
+            self.program(rank)
+        except Exception as error:  # As in a script of its own. Multiprocessing ignores the hook.
+            sys.last_value = error
+            sys.excepthook(type(error), error, error.__traceback__)
+            sys.exit(1)
 
     def join(self, backend="gloo", **options):
         if self.store == "file":
@@ -94,7 +99,8 @@ class Job:
     def is_over(self):
         ranks = self.waits_for or range(self.size)
         files = [self.folder / f"{rank}.txt" for rank in ranks]
-        said = self.until and all(f.exists() and self.until in f.read_text() for f in files)
+        texts = [" ".join(f.read_text().split()) if f.exists() else "" for f in files]
+        said = self.until and all(self.until in text for text in texts)
         ended = all(self.ranks[rank].exitcode is not None for rank in ranks)
         return said or ended or time.monotonic() > self.deadline
 

@@ -4,14 +4,18 @@ import contextlib
 import os
 import resource
 import signal
+import socket
 import threading
 import time
+from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
 from forked_jobs import job, join
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -31,7 +35,7 @@ def total():
 
 def until_reported(text):
     """Be slow for as long as it takes, on any machine."""
-    while not any(text in open(f).read() for f in os.listdir() if f.endswith(".txt")):  # noqa: SIM115
+    while not any(text in " ".join(f.read_text().split()) for f in Path().glob("*.txt")):
         time.sleep(0.2)  # here
 
 
@@ -68,7 +72,7 @@ def unused_parameter(rank):
     dist.all_reduce(torch.ones(()))  # here
 
 
-@job(size=3, waits_for=(1, 2))
+@job(size=3, waits_for=(1, 2), until="reported")
 def rank_0_frozen_and_a_mismatch(rank):
     join()
     pair = dist.new_group([1, 2])
@@ -77,6 +81,9 @@ def rank_0_frozen_and_a_mismatch(rank):
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(1)
+    threading.Thread(
+        target=lambda: until_reported("may be at work") or print("reported"), daemon=True
+    ).start()
     dist.all_reduce(torch.ones(rank), group=pair)  # here
 
 
@@ -118,6 +125,138 @@ def rank_1_raises(rank):
     if rank:
         raise KeyError("no such batch")  # here
     total()
+
+
+@job()
+def rank_0_has_gone_and_gloo_says_nothing(rank):
+    """As on macOS and Windows, where no wait learns that a connection has closed."""
+    from everyrank._watch.inside import attach, ending
+
+    ending.close_connections, ending._WAKING_SECONDS = lambda group: None, 1
+    join()
+    pids = [None] * 2
+    dist.all_gather_object(pids, os.getpid())
+    if rank == 1:
+        dist.all_reduce(torch.ones(1))  # here
+    attach._at_exit()
+    while psutil.pid_exists(pids[1]):
+        time.sleep(0.2)
+
+
+@job()
+def expects_a_timeout(rank):
+    join()
+    group = dist.new_group(timeout=timedelta(seconds=8))
+    if rank == 0:
+        try:
+            dist.barrier(group)
+        except RuntimeError as error:
+            print("caught", error)
+    print("total", total())
+
+
+@job()
+def saves_when_it_fails(rank):
+    join()
+    try:
+        dist.recv(torch.ones(1), 1 - rank)
+    except RuntimeError:
+        time.sleep(1)
+        print("saved")
+
+
+@job(size=3)
+def a_save_outlasts_the_others_deadlock(rank):
+    def save():
+        until_reported("may be at work")
+        time.sleep(3)  # Longer than a round of questions.
+        print("saved")
+
+    join()
+    if rank == 2:
+        save()
+        dist.recv(torch.ones(1), 0)
+    dist.recv(torch.ones(1), 1 - rank)
+
+
+@job()
+def a_threads_save_outlasts_a_mismatch(rank):
+    join()
+    if rank == 0:
+        threading.Thread(target=lambda: until_reported("may be at work") or print("saved")).start()
+    threading.Thread(target=time.sleep, args=(600,), daemon=True).start()  # A library's logger.
+    dist.all_reduce(torch.ones(1 + rank))
+
+
+@job()
+def other_reduction(rank):
+    join()
+    for _ in range(3):
+        dist.all_reduce(torch.ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])
+    print("total", total())
+
+
+@job()
+def transposed_on_one_rank(rank):
+    join()
+    dist.broadcast(torch.ones(2, 3) if rank else torch.ones(3, 2).T, 0)
+    print("total", total())
+
+
+@job()
+def other_experts_in_one_unit(rank):
+    class Experts(nn.ModuleList):
+        def forward(self, x):
+            return self[rank](x) * 2
+
+    join()
+    model = fully_shard(Experts(nn.Linear(2, 2, bias=False) for _ in range(2)))
+    model(torch.ones(2)).sum().backward()
+    print("total", total())
+
+
+def _accumulates(covers_forward):
+    join()
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters())
+    for number in range(1, 33):
+        skip = model.no_sync if number % 8 else contextlib.nullcontext
+        with skip() if covers_forward else contextlib.nullcontext():
+            loss = model(torch.ones(4)).sum()
+        with skip():
+            loss.backward()
+        if number % 8 == 0:
+            optimizer.step()
+
+
+@job()
+def no_sync_around_backward(rank):
+    _accumulates(covers_forward=False)
+
+
+@job()
+def no_sync_around_both(rank):
+    _accumulates(covers_forward=True)
+
+
+@job(stall=1)
+def rank_1_joins_late(rank):
+    if rank:
+        until_reported("has waited")
+    join()
+    print("total", total())
+
+
+@job(stall=1)
+def nobody_holds_the_store(rank):
+    """The port is taken, so that nobody else's server is there, but it accepts no connection."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(closed.getsockname()[1])
+        threading.Thread(target=join, daemon=True).start()
+        while "as torchrun" not in " ".join(Path(f"{rank}.txt").read_text().split()):
+            time.sleep(0.2)
+        os._exit(0)
 
 
 @job(stall=2)
@@ -208,6 +347,7 @@ def what_gloo_lets_pass(rank):
     if rank < 2:
         dist.barrier(dist.new_group([0, 1]))
     dist.all_reduce(torch.ones(2, 2)[:, 0])
+    dist.all_gather([torch.zeros(1)] * 3, torch.ones(1))
     print("total", total())
 
 

@@ -13,6 +13,8 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+_AT_START = dict(os.environ)
+
 
 class _AfterTorch:
     def find_spec(
@@ -40,7 +42,7 @@ def _attach() -> None:
     try:
         from everyrank._watch.inside.attach import attach
 
-        attach()
+        attach(_AT_START)
     except Exception as error:
         print(f"everyrank: this process is not watched: {error!r}", file=sys.stderr)
 
