@@ -62,7 +62,8 @@ examples.show("resumable.py", "generators", "snapshot", "restore")
 
 # %%
 # Restore last, when everything is built: making a model draws random numbers, and making a
-# scheduler sets the optimizer's learning rate.
+# scheduler sets the optimizer's learning rate. ``restore`` first compares the settings, because the
+# optimizer's state holds the rate, and would override an edited one without a word.
 #
 # Is every piece needed? We stop after ten steps, and resume on new ranks with one piece at a time
 # left as a new run has it. Which would you expect to get away with?
@@ -236,8 +237,9 @@ if spans:
 # Don't save in the signal handler, which may run halfway through the optimizer's step. Set a flag,
 # and look at it between steps. Signals don't reach all ranks at the same instant, so the ranks must
 # also *agree* on the step: with an all-reduce of the flag, all stop as soon as any has been warned.
+# ``claim`` uses the same agreement to keep a second job out of the folder.
 
-examples.show("resumable.py", "catching_sigterm", "on_any_rank", "main")
+examples.show("resumable.py", "catching_sigterm", "on_any_rank", "claim", "main")
 
 # %%
 # Here rank 1 gets its ``SIGTERM`` just before it looks, and rank 0 a step later. First we let each
