@@ -222,7 +222,7 @@ def restore(path: Path, model: nn.Module, scheduler: LambdaLR, run: Run) -> None
     # While any tensor maps the file, its space can't be freed, and Windows can't replace it.
     scheduler.optimizer.load_state_dict(copy.deepcopy(scheduler.optimizer.state_dict()))
     del state
-    gc.collect()
+    gc.collect()  # set_state_dict leaves the loaded tensors in reference cycles.
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import io
 import json
 import logging
@@ -178,9 +179,11 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
 
 def report_at_each_save(script):
     save = script.save
+    gc.disable()  # A chance collection would hide a cycle that holds the file.
 
     def reporting(path, *rest):
         mapped = any(str(path) in each.path for each in psutil.Process().memory_maps())
+        gc.enable()
         try:
             FileLock(path.with_suffix(".lock")).acquire(blocking=False)
         except TimeoutError:
