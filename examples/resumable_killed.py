@@ -10,6 +10,7 @@ Start it in an empty folder. Each rank leaves its last weights there, to compare
 
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ def sabotage(run: Run) -> bool:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("On Windows torchrun can't stop a waiting rank, so run this under WSL.")
     init_distributed()
     if dist.get_rank() == 0 and (remains := CHECKPOINT.with_suffix(".unfinished")).exists():
         print(f"attempt {ATTEMPT}: finds {remains}, and ignores it", flush=True)
