@@ -487,7 +487,7 @@ def _meet(place: Place, timeout: timedelta) -> Iterator["dist.Store"]:
         )
     os.environ.update(place.variables(), MASTER_ADDR=address, MASTER_PORT=str(port))
     parts = parts_of(open_store(place, address, port, timeout))
-    roll = next(parts)
+    roll: Any = next(parts)  # PyTorch's stubs lack append.
     roll.append("ranks", f"{place.rank} ")
     roll.add("count", 1)
 
