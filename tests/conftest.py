@@ -15,6 +15,7 @@ from everyrank._launch.processes import loopback_interface
 
 ROOT = Path(__file__).parents[1]
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
+_JOB_VARIABLES += ("PMI_", "MPI_LOCAL", "PBS_JOBID", "LSB_JOBID")
 
 
 def _environment():

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from everyrank._errors import NoRoomError
 from everyrank._launch.limits import check_room
 
-_JOB_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_JOB_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:
@@ -54,4 +55,6 @@ def become(command: Sequence[str], environ: Mapping[str, str]) -> int:
     if os.name == "posix":
         # The script takes this process's place, so that a launcher's signals reach it.
         os.execve(command[0], list(command), environ)
+    # Ctrl-C reaches the script by itself, and call() would kill it a moment later.
+    signal.signal(signal.SIGINT, lambda *_: None)
     return subprocess.call(command, env=environ)

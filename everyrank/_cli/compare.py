@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from everyrank._cli._scripts import add_script, command_of, python, rank_count
-from everyrank._compare.api import compare
+from everyrank._compare.api import Question, compare
 from everyrank._compare.records import UNKNOWN, Verdict
 from everyrank._compare.runs import Script
 from everyrank._watch.judge.phrases import printable
@@ -22,9 +22,9 @@ def build_parser() -> argparse.ArgumentParser:
         "everyrank compare",
         usage="%(prog)s --nproc N [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
         description="Run a script's first steps on one rank and on N, and say where they differ.",
-        epilog="Exit status: 0 if they train the same, 1 if they don't, 2 if it can't tell. What "
-        "the script writes through Python, torch.save or safetensors is diverted or undone. What "
-        "other native code or another program writes, or sends over a network, is not.",
+        epilog="Exit status: 0 if they train the same, 1 if they don't, 2 if it can't tell. The "
+        "system keeps what the script writes away from your files, but not what it sends over a "
+        "network.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -42,6 +42,16 @@ def build_parser() -> argparse.ArgumentParser:
         help="the script to run on one rank. It gets the same arguments, unless you quote its "
         "own: `'old.py --batch-size 64'`",
     )
+    add(
+        "--accept-lr",
+        action="store_true",
+        help="give the reference the port's learning rates, and compare the rest",
+    )
+    add(
+        "--allow-unconfined",
+        action="store_true",
+        help="if this system can't keep the script from your files, run it anyway, without asking",
+    )
     add_script(parser)
     return parser
 
@@ -57,8 +67,9 @@ def main(argv: Sequence[str]) -> int:
     script, *words = command[len(python()) + 1 :]
     port = Script(os.path.basename(script), command)
     reference = port if args.reference is None else _reference(parser, args.reference, words)
+    question = Question(port, reference, args.nproc, args.steps, args.accept_lr)
     try:
-        verdict = compare(port, reference, args.nproc, args.steps)
+        verdict = compare(question, lambda why: _agrees(why, args.allow_unconfined))
     except OSError as error:
         cause = "If the temporary folder is full, set TMPDIR to another."
         verdict = Verdict(UNKNOWN, "The runs could not be recorded", f"{error}.", cause)
@@ -67,6 +78,18 @@ def main(argv: Sequence[str]) -> int:
         verdict = Verdict(UNKNOWN, "The comparison itself failed, as shown above")
     print(as_text(verdict).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
     return verdict.status
+
+
+def _agrees(why: str, in_advance: bool) -> bool:
+    warning = (
+        f"everyrank: This system can't keep the script away from your files: {why}. So it will "
+        "really run, up to five times. What it writes, overwrites or deletes stays that way."
+    )
+    print(textwrap.fill(warning, 88), file=sys.stderr, flush=True)
+    if in_advance or not (sys.stdin and sys.stdin.isatty()):
+        return in_advance
+    print("Run it? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _reference(parser: argparse.ArgumentParser, text: str, shared: list[str]) -> Script:

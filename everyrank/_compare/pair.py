@@ -24,11 +24,12 @@ class Pair:
         return [rank.steps[index] for rank in self.ranks]
 
     def when(self, index: int) -> str:
-        return f"At step {self.one.steps[index].number}"
+        return self.one.steps[index].when()
 
 
 def _cut(rank: Rank, calls: int) -> Rank:
-    return dataclasses.replace(rank, steps=rank.steps[:calls])
+    later = rank.later if len(rank.steps) == calls else []
+    return dataclasses.replace(rank, steps=rank.steps[:calls], later=later)
 
 
 def _renamed(ranks: list[Rank], one: Rank) -> list[Rank]:
@@ -46,15 +47,19 @@ def _renamed(ranks: list[Rank], one: Rank) -> list[Rank]:
         return {names.get(name, name): value for name, value in table.items()}
 
     def of_step(step: Step) -> Step:
-        names = ("group_of", "before", "gradients", "after", "buffers")
-        tables: dict[str, Any] = {each: rename(getattr(step, each)) for each in names}
-        return dataclasses.replace(step, **tables)
+        fields = ("group_of", "before", "gradients", "after", "buffers")
+        tables: dict[str, Any] = {each: rename(getattr(step, each)) for each in fields}
+        idle = {names.get(name, name) for name in step.without_gradient}
+        return dataclasses.replace(step, without_gradient=idle, **tables)
 
     def of_facts(facts: Facts) -> Facts:
         tied = {alias: names[first] for alias, first in rename(facts.tied).items()}
         return dataclasses.replace(facts, tied=tied, first_buffers=rename(facts.first_buffers))
 
-    return [Rank(of_facts(r.facts), [*map(of_step, r.steps)], r.loader_draws) for r in ranks]
+    return [
+        Rank(of_facts(r.facts), [*map(of_step, r.steps)], r.loader_draws, [*map(of_step, r.later)])
+        for r in ranks
+    ]
 
 
 def _shapes(table: dict[str, Sketch]) -> list[tuple[int, ...]]:

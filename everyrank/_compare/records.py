@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 VARIABLE = "EVERYRANK_COMPARE"
 FLOAT32 = 2.0**-23
-ENOUGH = "enough"
+RATES = "rates"
+# How far a run got: to its last compared step, to the cut in its first epoch, or into its second.
+ENOUGH, CUT, NEXT_EPOCH = "enough", "cut", "next epoch"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Orders:
     """The relative size of the noise that imitates rounding. Negative is its mirror image."""
     probe: bool = False
     """Spoil what ``all_gather`` returns, to see whether the loss depends on it."""
+    keeps_batch_norm: bool = False
+    """The port shares its statistics in some other way, so the reference must keep its own."""
 
 
 class Sketch(NamedTuple):
@@ -29,6 +33,8 @@ class Sketch(NamedTuple):
     shape: tuple[int, ...]
     eps: float
     sums: bytes
+    ranks: tuple[int, ...] = ()
+    """For a sharded tensor, the ranks whose sums add up to the whole's."""
 
 
 class Rows(NamedTuple):
@@ -42,6 +48,23 @@ class Rows(NamedTuple):
     whole: bytes
     starts: dict[int, bytes]
     ends: dict[int, bytes]
+
+
+class Epoch(NamedTuple):
+    """A ``DistributedSampler`` began a pass, after this many optimizer calls."""
+
+    step: int
+    size: int
+    extra: int
+    shuffle: tuple[int, int] | None
+    """Its seed and its epoch."""
+
+
+class Schedule(NamedTuple):
+    name: str
+    steps: float
+    best: str
+    """The metric so far, if it follows one."""
 
 
 @dataclass
@@ -68,6 +91,22 @@ class Step:
     draws: dict[str, int] = field(default_factory=dict)
     """For each place that drew random numbers, what stands for the generators' state after it."""
     overflows: int = 0
+    schedules: list[Schedule] = field(default_factory=list)
+    without_gradient: set[str] = field(default_factory=set)
+    last_ddp_call: str = ""
+    """Whether it was to ``sync``, or under ``no_sync``, if DDP was called at all."""
+    begins: Epoch | None = None
+    """The pass whose first batch this step trains on."""
+    after_cut: bool = False
+    """The epoch was cut short before it, so it is compared between the ranks only."""
+
+    def when(self) -> str:
+        return "After the first epoch" if self.after_cut else f"At step {self.number}"
+
+    def rates(self) -> dict[str, float]:
+        """Each parameter's learning rate."""
+        rates = {name: self.settings[group].get("lr") for name, group in self.group_of.items()}
+        return {name: rate for name, rate in rates.items() if isinstance(rate, float)}
 
 
 class Seed(NamedTuple):
@@ -77,14 +116,12 @@ class Seed(NamedTuple):
     """The script's own call, not a library's."""
 
 
-class Epoch(NamedTuple):
-    """A ``DistributedSampler`` began a pass, after this many optimizer calls."""
+class Split(NamedTuple):
+    """A call of ``random_split``, and the samples that are not in its largest part."""
 
-    step: int
+    line: str
     size: int
-    extra: int
-    shuffle: tuple[int, int] | None
-    """Its seed and its epoch."""
+    held_out: list[int]
 
 
 @dataclass
@@ -105,7 +142,8 @@ class Facts:
     device: str = ""
     eps: float = FLOAT32
     grouped: bool = False
-    replicated: bool = False
+    replicas: int = 0
+    """How many ranks DDP spans."""
     sharded: bool = False
     together: int = 1
     """How many ranks share each layer's work, and so each sample."""
@@ -115,7 +153,16 @@ class Facts:
     first_buffers: dict[str, Sketch] = field(default_factory=dict)
     first_seed: Seed | None = None
     seed: Seed | None = None
-    batch_norm: str = ""
+    batch_norm: bool = False
+    """It was made to normalise each sample by itself."""
+    keeps_batch_norm: bool = False
+    framework: str = ""
+    has_loader: bool = False
+    from_stream: bool = False
+    passed_an_epoch: bool = False
+    ran_dry: bool = False
+    """It failed at the cut because it never expected an epoch to end, and so has no second."""
+    splits: list[Split] = field(default_factory=list)
     gather: str = ""
     comm_hook: str = ""
     epochs: list[Epoch] = field(default_factory=list)
@@ -127,6 +174,8 @@ class Rank:
     facts: Facts
     steps: list[Step]
     loader_draws: bool = False
+    later: list[Step] = field(default_factory=list)
+    """The steps after the cut."""
 
 
 @dataclass
@@ -134,6 +183,7 @@ class Run:
     name: str
     ranks: list[Rank]
     output: bytes = b""
+    last_lines: str = ""
     failure: str = ""
     stopped: str = ""
     """Why it was ended early, if it was."""

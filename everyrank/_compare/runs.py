@@ -3,17 +3,18 @@
 import itertools
 import math
 import os
-import shutil
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from everyrank._compare import files
+from everyrank._compare import shards
+from everyrank._compare.confine import Confinement, View, remove
+from everyrank._compare.output import Logs, Progress
 from everyrank._compare.records import ENOUGH, VARIABLE, Facts, Orders, Rank, Run, Step
 from everyrank._launch.scripts import run_ranks
 from everyrank._watch.channel import FolderChannel
@@ -30,51 +31,75 @@ class Script(NamedTuple):
     command: Sequence[str]
 
 
-def record(
-    script: Script, orders: Orders, variables: Mapping[str, str], start: Callable[..., Any]
-) -> Run:
-    folder, ranks = Path(orders.folder), range(orders.size)
-    channel = FolderChannel(folder)
-    files.prepare(folder)
-    (temporary := folder / "t").mkdir()  # A short name: sockets are made in it.
-    environ = {**os.environ, **_PLAIN, **variables, "TMPDIR": str(temporary)}
-    environ |= {VARIABLE: msgspec.json.encode(orders).decode(), "PYTHONUNBUFFERED": "1"}
-    environ = Settings(guest="everyrank._compare.inside").added_to(environ)
-    deadline = math.inf
+@dataclass
+class Runner:
+    """What the runs of one comparison share."""
 
-    def is_over() -> bool:
-        nonlocal deadline
-        if any(channel.has(f"{rank}.stopped") for rank in ranks):
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        return channel.has_all(ENOUGH, ranks) or time.monotonic() > deadline
+    scratch: Path
+    confinement: Confinement
+    progress: Progress
+    start: Callable[..., Any] = subprocess.Popen
+    variables: dict[str, str] = field(default_factory=dict)
 
-    def start_rank(command: Sequence[str], env: dict[str, str]) -> Any:
-        # Each rank orders a set of strings in a way of its own, and each run as the run before.
-        env = {"PYTHONHASHSEED": str(int(env["RANK"]) + 1)} | env
-        with (folder / f"{env['RANK']}.output").open("ab") as output:
-            return start(command, env=env, stdin=subprocess.DEVNULL, stdout=output)
+    def record(self, script: Script, orders: Orders) -> Run:
+        # Sockets are made in the temporary folder, and macOS allows their paths 104 bytes.
+        folder, temporary = Path(orders.folder), self.scratch / "t"
+        for each in (folder, temporary):
+            each.mkdir()
+        try:
+            channel, logs = FolderChannel(folder), Logs(folder, orders.size)
+            with self.confinement(self.scratch, script.command) as view:
+                environ = {**os.environ, **_PLAIN, **view.environ, **self.variables}
+                environ |= {VARIABLE: msgspec.json.encode(orders).decode()}
+                environ |= {"TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1"}
+                status = self._run(view, environ, channel, logs)
+            if status in (130, 143):
+                raise KeyboardInterrupt
+            return _collect(script.name, channel, logs, status, view)
+        finally:
+            for each in (folder, temporary):
+                remove(each)
 
-    try:
-        status = run_ranks(script.command, environ, orders.size, is_over, start_rank)
-    finally:
-        files.clean_up(folder)
-    if status in (130, 143):
-        raise KeyboardInterrupt
-    run = Run(script.name, [_read(channel, rank) for rank in ranks])
-    run.output = (folder / "0.output").read_bytes()
+    def _run(self, view: View, environ: dict[str, str], channel: FolderChannel, logs: Logs) -> int:
+        ranks, deadline = range(len(logs.outputs)), math.inf
+
+        def is_over() -> bool:
+            nonlocal deadline
+            logs.pass_on_ours(self.progress)
+            if any(channel.has(f"{rank}.stopped") for rank in ranks):
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            return channel.has_all(ENOUGH, ranks) or time.monotonic() > deadline
+
+        def start_rank(command: Sequence[str], env: dict[str, str], **options: Any) -> Any:
+            rank = int(env["RANK"])
+            # Each rank orders a set of strings in a way of its own, and each run as the run before.
+            env = {"PYTHONHASHSEED": str(rank + 1)} | env
+            with logs.outputs[rank].open("ab") as output, logs.errors[rank].open("ab") as errors:
+                options |= {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": errors}
+                return self.start(
+                    command, env=env, cwd=view.folder, preexec_fn=view.enter, **options
+                )
+
+        environ = Settings(guest="everyrank._compare.inside").added_to(environ)
+        status = run_ranks([*view.prefix, *view.command], environ, len(ranks), is_over, start_rank)
+        logs.pass_on_ours(self.progress)
+        return status
+
+
+def _collect(name: str, channel: FolderChannel, logs: Logs, status: int, view: View) -> Run:
+    ranks = range(len(logs.outputs))
+    run = Run(name, [_read(channel, rank) for rank in ranks], logs.outputs[0].read_bytes())
+    shards.put_together(run.ranks)
     run.stopped = next(iter(channel.gather("stopped", ranks, str).values()), "")
-    if status and not run.stopped:
+    run.last_lines = logs.last_lines().replace(view.root, "")
+    if status and not run.stopped and not any(rank.facts.ran_dry for rank in run.ranks):
         run.failure = f"failed with status {status}"
-        last = run.output.decode(errors="replace").splitlines()[-10:]
-        print("".join(f"{line}\n" for line in last), end="", file=sys.stderr)
-    shutil.rmtree(folder, ignore_errors=True)
     return run
 
 
 def _read(channel: FolderChannel, rank: int) -> Rank:
-    steps: list[Step] = []
-    for number in itertools.count():
-        if (step := channel.read(f"{rank}.step{number}", Step)) is None:
-            break
-        steps.append(step)
-    return Rank(channel.read(f"{rank}.facts", Facts) or Facts(), steps, channel.has(f"{rank}.drew"))
+    found = Rank(channel.read(f"{rank}.facts", Facts) or Facts(), [], channel.has(f"{rank}.drew"))
+    steps = (channel.read(f"{rank}.step{number}", Step) for number in itertools.count())
+    while step := next(steps):
+        (found.later if step.after_cut else found.steps).append(step)
+    return found

@@ -43,6 +43,11 @@ def length(values: Vector) -> float:
     return norm if math.isfinite(norm := float(np.linalg.norm(values))) else math.inf
 
 
+def equal(a: Sketch, b: Sketch) -> bool:
+    close = 4 * max(a.eps, b.eps) * length(vector(a))
+    return a.sums == b.sums or length(vector(a) - vector(b)) <= close < math.inf
+
+
 def tensors(rank: Rank, index: int, kind: Kind) -> dict[str, Vector]:
     step = rank.steps[index]
     if kind != "update":

@@ -17,14 +17,14 @@ def test_buffers_from_a_set_of_strings_are_found(python):
     assert "Before step 1, the initial values of" in text and "a set of strings" in text
 
 
-def test_a_script_is_guarded_before_it_imports_torch(python, tmp_path):
+def test_a_script_is_confined_before_it_imports_torch(python, tmp_path):
     (tmp_path / "results").mkdir()
     script = tmp_path / "tidy.py"
     script.write_text(
         f"import shutil\nshutil.rmtree({str(tmp_path / 'results')!r})\nimport torch\n"
     )
     [done] = python("-m", "everyrank", "compare", "--nproc", 2, script)
-    assert done.returncode == 2 and "about to delete" in done.stdout
+    assert done.returncode == 2 and "took no step" in done.stdout
     assert (tmp_path / "results").is_dir()
 
 
@@ -36,7 +36,7 @@ def test_a_script_that_takes_no_step(python, tmp_path, code, words):
     (script := tmp_path / "idle.py").write_text(code)
     [done] = python("-m", "everyrank", "compare", "--nproc", 2, script)
     assert done.returncode == 2 and words in done.stdout
-    assert ("ZeroDivisionError" in done.stderr) == ("failed" in words)
+    assert ("ZeroDivisionError" if "failed" in words else "no training") in done.stderr
 
 
 @pytest.mark.parametrize(

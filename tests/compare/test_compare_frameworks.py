@@ -10,6 +10,10 @@ CASES = {
     "trainer bf16 lora checkpointing": (0, "In bfloat16"),
     "trainer dropout": (0, "Note: Ranks with different samples draw the same dropout masks"),
     "trainer fixed_batch": (1, "grew with the ranks"),
+    "trainer not_across": (1, "average_tokens_across_devices=True"),
+    "trainer long": (0, "begin the second in step"),
+    "accelerate even long": (0, "begin the second in step"),
+    "lightning even long": (0, "begin the second in step"),
     "accelerate even": (0, "For 10 steps"),
     "accelerate even vs plain even": (0, "For 10 steps"),
     "accelerate": (1, "mean of means"),
@@ -35,6 +39,11 @@ def verdicts(comparisons):
 def test_the_verdict(verdicts, case):
     (status, words), verdict = CASES[case], verdicts[case]
     assert verdict.status == status and words in verdict.text, verdict.text + verdict.log
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_banner_or_bar_is_shown(verdicts, case):
+    assert verdicts[case].log.count("\n") == 1, verdicts[case].log
 
 
 @pytest.mark.parametrize("case", CASES)

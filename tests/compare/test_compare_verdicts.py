@@ -28,6 +28,10 @@ SAME = {
     "evaluate": "",
     "evaluate sampled_test masked": "",
     "short": "For 4 steps",
+    "norm": "statistics from a rank's own 12 samples",
+    "long by_epoch evaluate": "the ranks begin the second in step",
+    "long no_epochs": "For 10 steps",
+    "--accept-lr rounded_schedule": "given the port's learning rates",
 }
 DIFFERENT = {
     # The eight of silent_bugs.
@@ -43,7 +47,7 @@ DIFFERENT = {
         "dist.all_gather(pieces, x)",
     ),
     "contrastive": ("One rank makes the same mistake", "dist.all_gather(pieces, x)"),
-    "norm": ("At step 1, the gradient of", "BatchNorm1d takes its statistics per rank"),
+    "norm too_large": ("2 times too large", "BatchNorm normalised each sample"),
     "fsdp clip_shards": ("At step 1, the gradient of", "different norms"),
     "evaluate sampled_test": ("After step 4, the evaluation", "16 samples", "has 15", "test loss"),
     # And the rest, in causal order.
@@ -57,7 +61,18 @@ DIFFERENT = {
     "odd": ("At step 5, the samples", "doesn't divide"),
     "sampler_seeds": ("At step 1, the samples", "different seeds"),
     "scaled_rate": ("At step 1, the optimizer's settings", "lr is 0.02", "0.01", "scaled by"),
-    "scheduler_on_0": ("At step 3, the optimizer's settings", "on rank 1", "Only some ranks"),
+    "scheduler_on_0": ("At step 2, the ranks' schedules", "on rank 1", "Only some ranks"),
+    "rounded_schedule": ("At step 2", "0.01% apart", "agree, for 1 step", "--accept-lr"),
+    "--accept-lr rounded_schedule drift": ("At step 3, the replicas of head.bias drift",),
+    "no_sync_at_4": ("Averaging worked until step 4", "no_sync()"),
+    "stream": ("Every rank trains on the same data", "Split the stream"),
+    "no_seed split": ("tests on what another trains on", "of the 24 samples", "manual_seed"),
+    "fsdp experts": ("different parameters have gradients on different ranks", "times zero"),
+    # However long the epochs are.
+    "long no_set_epoch": ("After the first epoch, the samples repeat", "set_epoch"),
+    "long no_set_epoch random_batches workers": ("the samples repeat", "set_epoch"),
+    "long by_epoch scheduler_on_0": ("After the first epoch", "StepLR is at 1", "Only some ranks"),
+    "long by_epoch plateau": ("After the first epoch", "a metric of its own"),
     "port_frozen": ("The reference trains first.weight, and the port doesn't",),
     "fsdp early_optimizer vs plain": ("The optimizer was made first",),
     "dropout evaluate stays_in_eval": ("At step 5, the rate of dropout", "train() again"),
@@ -72,6 +87,9 @@ DIFFERENT = {
     "epochs_by_ranks": ("agree for 4 steps, but then the reference ends",),
     # Randomness excuses no fault that it can't cause.
     "noise around": ("never averaged",),
+    "drawn around": ("replicas of", "never averaged", "went around the wrapper"),
+    "drawn one_seed": ("Every rank trains on the same data", "from one seed"),
+    "fsdp rank_1_skips": ("At step",),
     "random_batches fixed_batch": ("grew with the ranks",),
 }
 UNKNOWN = {
@@ -80,6 +98,10 @@ UNKNOWN = {
     "clock": ("doesn't repeat itself", "initial weights"),
     "no_seed fsdp": ("initial weights", "torch.manual_seed(0)"),
     "cut_by_hand": ("up.bias has the shape (32,)", "(1,)"),
+    "drawn": ("At step 1, the samples", "at random"),
+    "own_ranks": ("agree for 2 steps", "was stopped"),
+    "long sliced by_epoch": ("no epoch has ended", "steps its StepLR", "--steps"),
+    "long uploads": ("the end of an epoch could not be checked",),
     "crash": ("agree for 2 steps", "failed with status 3"),
     "hang": ("agree for 2 steps", "failed with status 1"),
 }
@@ -89,8 +111,9 @@ def command_line(case):
     port, _, reference = case.partition(" vs ")
     words = port.split()
     ranks = words.pop(0) if port[:1].isdigit() else 2
+    flags = [words.pop(0)] if port.startswith("--") else []
     other = ["--reference", f"'{SCRIPT}' {reference}"] if reference else []
-    return ["--nproc", ranks, *other, SCRIPT, *words]
+    return ["--nproc", ranks, *flags, *other, SCRIPT, *words]
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +144,21 @@ def test_it_says_why_it_cannot_tell(verdicts, case):
 
 
 def test_a_difference_that_rounding_cannot_cause_takes_no_further_run(verdicts):
-    for case in ("fixed_batch", "3 too_large", "scaled_rate"):
-        assert verdicts[case].log.count("everyrank: running") == 2
-    assert verdicts["norm"].log.count("with noise") == 2
+    two_runs = "everyrank: running classifier.py on 2 ranks, classifier.py on one rank"
+    assert verdicts["fixed_batch"].log == verdicts["scaled_rate"].log == f"{two_runs}\n"
+    assert "on one rank\n" in verdicts["3 too_large"].log
+    assert verdicts["around"].log == f"{two_runs}, again with noise, with the noise turned round\n"
+
+
+def test_a_cure_that_does_not_fit_is_not_offered(verdicts):
+    assert "Accelerate" not in verdicts["no_group"].text + verdicts["rounded_schedule"].text
+    assert "DistributedSampler" not in verdicts["stream"].text + verdicts["drawn one_seed"].text
+    assert "no_sync" not in verdicts["around"].text
+
+
+def test_a_hurried_script_uploads_nothing(verdicts):
+    assert "won't run `echo uploading`" in verdicts["long uploads"].log
+
+
+def test_a_hang_is_explained(verdicts):
+    assert "waits in barrier" in verdicts["hang"].log

@@ -58,6 +58,8 @@ def changes(before: list[str], after: list[str]) -> list[str]:
 #
 #    torchrun --standalone --nproc-per-node 2 train_ddp.py --out run
 #
+# If that stalls, the machine's name may not resolve: add ``--local-addr 127.0.0.1``.
+#
 # In ``main``, :func:`~everyrank.init_distributed` chooses this rank's device and calls
 # ``torch.distributed.init_process_group``, which connects the ranks. Their number is the *world
 # size*. Then ``main`` wraps the model, and lets one rank speak. All ranks build the model from one
@@ -95,6 +97,12 @@ print(*changes(single["evaluate"], ddp["evaluate"]), sep="\n")
 print(*changes(single["save"], ddp["save"]), sep="\n")
 
 # %%
+# Two jobs in one folder would overwrite each other's checkpoints, so the script locks it. Rank 0
+# takes the lock for the whole job, and tells the others whether to go on.
+
+print(*changes(single["claim"], ddp["claim"]), sep="\n")
+
+# %%
 # To FSDP2
 # --------
 # The DDP script was written with sharding in mind, so little is left, and the command is the same.
@@ -110,8 +118,9 @@ for name in changed:
 
 # %%
 # Clipping and the checkpoint are unchanged, because ``clip_grad_norm_`` and ``get_state_dict`` know
-# shards. The checkpoint is one whole file, so any of the three scripts resumes another's run. For a
-# model that rank 0 can't hold, see :lesson:`sharded_checkpoints`.
+# shards. The checkpoint is one whole file, so any of the three scripts resumes another's run. It
+# holds the settings and a hash of the text, so a run with other ones is refused. For a model that
+# rank 0 can't hold, see :lesson:`sharded_checkpoints`.
 
 added = {
     name: {
@@ -128,7 +137,7 @@ figures.show_bars(
     added,
     xlabel="lines added or changed",
     title="A port leaves the model and its loss alone",
-    alt="Bars of changed lines for each function. Five functions change for DDP, and two of them "
+    alt="Bars of changed lines for each function. Six functions change for DDP, and two of them "
     "again for FSDP2. The model, the loss and the reading of data don't change.",
 )
 
@@ -137,12 +146,17 @@ figures.show_bars(
 # -----------------------
 # ``everyrank compare`` runs a script as it is, on several ranks, and a reference on one. It stops
 # both after ten optimizer steps, and compares what went into each step and what came out. Here is
-# the last port against the original, with dropout on. We leave out the verdict's last line, which
-# says how much it allowed for rounding, since that depends on your hardware.
+# the last port against the original. We ask for dropout, whose random masks ``compare`` turns off
+# in both runs. We leave out the verdict's last line, which says how much it allowed for rounding,
+# since that depends on your hardware.
+#
+# The system keeps what the runs write away from your files. Where it can't, as on Windows,
+# ``compare`` asks before it starts. These run in an empty folder, so we agree with a flag.
 
 
 def compare(script: str, status: int) -> str:
-    command = f"everyrank compare --nproc 2 --reference examples/train_single.py {script}"
+    flags = "--nproc 2 --allow-unconfined --reference examples/train_single.py"
+    command = f"everyrank compare {flags} {script}"
     verdict = examples.run(command, status=status).partition("\nRounding:")[0]
     print(f"$ {command}\n{verdict}")
     return verdict
@@ -182,7 +196,7 @@ assert "2 times too small" in compare("examples/careless_port.py", status=1)
 #    everyrank compare --nproc 2 --reference original.py ported.py --your-flags
 #
 # Without ``--reference``, the port is compared with itself on one rank. Choose data that is awkward
-# within those steps: samples of unequal length, an epoch that ends, an evaluation. Three ranks find
+# within those steps: samples of unequal length, a short last batch, an evaluation. Three ranks find
 # more than two, since less divides by three. :doc:`The command's page </compare>` says how it
 # tells rounding from a bug, and what it does about your files.
 #
@@ -195,6 +209,8 @@ assert "2 times too small" in compare("examples/careless_port.py", status=1)
 # all ranks get equally many. Fill up with ``None``, which stands for a sample with no targets, and
 # use as few as you can.
 
+import math
+
 import torch.distributed as dist
 
 from everyrank import check
@@ -205,21 +221,22 @@ def my_share(batch: list[int]) -> list[int | None]:
 
 
 # %%
-# The check gathers the shares of three ranks, for batches of several sizes.
+# The check gathers the shares of two ranks, and then of three, for batches of several sizes.
 
 
 def test_my_share() -> None:
-    for size, each in [(6, 2), (5, 2), (4, 2), (2, 1)]:
-        batch, shares = [17, 0, 42, 5, 23, 8][:size], [None] * dist.get_world_size()
+    ranks = dist.get_world_size()
+    for size in (6, 5, 4, 2):
+        batch, shares = [17, 0, 42, 5, 23, 8][:size], [None] * ranks
         dist.all_gather_object(shares, my_share(batch.copy()))
         assert all(isinstance(share, list) for share in shares), "my_share must return a list"
         dealt = [sample for share in shares for sample in share if sample is not None]
         assert sorted(dealt) == sorted(batch), f"of the batch {batch}, the ranks hold {dealt}"
-        lengths = [len(share) for share in shares]
-        assert lengths == [each] * 3, f"{size} samples make shares of {lengths}, not {each} each"
+        lengths, each = [len(share) for share in shares], math.ceil(size / ranks)
+        assert set(lengths) == {each}, f"{size} samples make shares of {lengths}, not {each} each"
 
 
-check(test_my_share, world_size=3)
+check(test_my_share)
 
 # %%
 # .. dropdown:: Solution

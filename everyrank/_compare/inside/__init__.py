@@ -9,9 +9,8 @@ from typing import NoReturn
 import msgspec
 import psutil
 
-from everyrank._compare.files import Guard
 from everyrank._compare.records import VARIABLE, Orders
-from everyrank._watch.channel import FolderChannel
+from everyrank._watch.channel import FolderChannel, wait_until
 
 # How long a rank that has finished waits for the others.
 _PATIENCE_SECONDS = 120
@@ -22,11 +21,18 @@ class Process:
         self.orders = msgspec.json.decode(os.environ[VARIABLE], type=Orders)
         self.rank = int(os.environ.get("RANK", "0"))
         self.channel = FolderChannel(Path(self.orders.folder))
-        self.guard = Guard(self.channel.folder, self._protect)
 
     def stop(self, why: str) -> NoReturn:
         self.channel.post(f"{self.rank}.stopped", why)
         self.wait_for_the_end()
+
+    def all_agree(self, question: str, answer: bool) -> bool:
+        """Through files, since a collective of ours could meet one of the script's."""
+        ranks = range(self.orders.size)
+        self.channel.post(f"{self.rank}.{question}", answer)
+        if answer:
+            wait_until(lambda: self.channel.has_all(question, ranks), _PATIENCE_SECONDS)
+        return sum(self.channel.gather(question, ranks, bool).values()) == len(ranks)
 
     def wait_for_the_end(self) -> NoReturn:
         """Leaving now could cut off a peer's last collective. No ``finally`` gets to save."""
@@ -37,9 +43,6 @@ class Process:
         finally:
             os._exit(1)
 
-    def _protect(self, change: str) -> None:
-        self.stop(f"it was about to {change}. Point it at a new folder")
-
 
 process: Process
 
@@ -47,7 +50,6 @@ process: Process
 def at_start() -> None:
     global process
     process = Process()
-    process.guard.install()
     random.seed(process.rank)
 
 

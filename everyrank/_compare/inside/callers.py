@@ -5,10 +5,25 @@ import sys
 from everyrank._watch import sites
 from everyrank._watch.judge.phrases import printable
 
+_FRAMEWORKS = {
+    "Trainer": ("transformers.trainer",),
+    "Lightning": ("lightning.", "pytorch_lightning."),
+    "Accelerate": ("accelerate.",),
+}
+
 
 def readers_line() -> str:
     site = sites.with_source(sites.find_site(sys._getframe()))
     return printable(f"{site.file}:{site.line}: {site.text}") if site else ""
+
+
+def framework() -> str:
+    """The library whose loop, or whose wrapper of the optimizer, made the call."""
+    modules = [frame.f_globals.get("__name__", "") for frame in sites.stack_of(sys._getframe())]
+    for name, starts in _FRAMEWORKS.items():
+        if any(module.startswith(starts) for module in modules):
+            return name
+    return ""
 
 
 def called_by_reader() -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 
 from everyrank._compare.inside.callers import called_by_reader, readers_line
-from everyrank._compare.records import Epoch, Seed
+from everyrank._compare.records import Epoch, Seed, Split
 from everyrank._imports import wrap
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class Chance:
         for name in (*_DROPOUTS, "feature_alpha_dropout"):
             wrap(torch.nn.functional, name, self._dropout)
         wrap(torch.nn.functional, "scaled_dot_product_attention", self._attention)
+        for owner in (data, data.dataset):
+            wrap(owner, "random_split", self._split)
         wrap(data.DataLoader, "__iter__", self._load)
         wrap(data.RandomSampler, "__iter__", self._shuffle)
         wrap(data.DistributedSampler, "__iter__", self._deal)
@@ -104,6 +106,12 @@ class Chance:
             return attend(*args[:4], 0.0, *args[5:], **kwargs)
         self.switch_off(kwargs.pop("dropout_p", 0.0))
         return attend(*args, **kwargs)
+
+    def _split(self, split: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parts = split(*args, **kwargs)
+        held_out = [int(index) for part in sorted(parts, key=len)[:-1] for index in part.indices]
+        self.recorder.facts.splits.append(Split(readers_line(), sum(map(len, parts)), held_out))
+        return parts
 
     def _load(self, begin: Callable[..., Any], loader: Any) -> Any:
         dataset, collate = loader.dataset, loader.collate_fn

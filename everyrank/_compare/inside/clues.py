@@ -1,4 +1,4 @@
-"""Note the calls that the usual mistakes go through."""
+"""Note the calls that the usual mistakes go through, and take BatchNorm out of the question."""
 
 import inspect
 from collections.abc import Callable
@@ -23,6 +23,7 @@ def install(recorder: "Recorder") -> None:
         clip_norm: Callable[..., Any], parameters: Any, max_norm: float, *a: Any, **k: Any
     ) -> Any:
         norm = clip_norm(parameters, max_norm, *a, **k)
+        # Clipping has just made the same collective, so every rank that shares it is here.
         whole = norm.full_tensor() if is_split(norm) else norm
         recorder.step.clips.append((float(max_norm), whole.item()))
         return norm
@@ -55,6 +56,19 @@ def install(recorder: "Recorder") -> None:
                 facts.eps = max(facts.eps, eps_of(dtype))
         return register(ddp, state, hook)
 
+    def batch_norm(normalise: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """In eval mode a fresh network would not be normalised at all, and might overflow."""
+        call = inspect.signature(normalise).bind(*args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
+        if given["training"] and recorder.process.orders.keeps_batch_norm:
+            facts.keeps_batch_norm = True
+        elif given["training"]:
+            facts.batch_norm = True
+            x, weight, bias = given["input"], given["weight"], given["bias"]
+            return torch.group_norm(x, 1, weight, bias, given["eps"]).to(x.dtype)
+        return normalise(*args, **kwargs)
+
     def rescale(update: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> None:
         scale = scaler.get_scale()
         update(scaler, *args, **kwargs)
@@ -62,6 +76,7 @@ def install(recorder: "Recorder") -> None:
 
     wrap(torch.nn.utils, "clip_grad_norm_", clip)
     wrap(torch.nn.functional, "cross_entropy", cross_entropy)
+    wrap(torch.nn.functional, "batch_norm", batch_norm)
     wrap(DistributedDataParallel, "register_comm_hook", comm_hook)
     wrap(torch.amp.GradScaler, "update", rescale)
     for name in ("all_gather", "all_gather_into_tensor", "all_gather_single"):

@@ -45,6 +45,12 @@ class Models:
                 start = f"model {number}'s " * (number > 1)
                 yield start + "".join(f"{part}." for part in parts), module
 
+    def replicas(self) -> int:
+        """Over how many ranks DDP spreads them, if it does."""
+        every = (module for top in self.tops for module in top.modules())
+        wrappers = (module for module in every if isinstance(module, DistributedDataParallel))
+        return max((wrapper.process_group.size() for wrapper in wrappers), default=0)
+
     def parameters(self) -> list[tuple[str, Tensor]]:
         named: list[tuple[str, Tensor]] = [
             (start + name, parameter)

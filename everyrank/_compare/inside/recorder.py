@@ -7,7 +7,6 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
 from typing import Any
 
 import psutil
@@ -22,18 +21,33 @@ from torch.optim.optimizer import (
 )
 
 from everyrank._compare.inside import Process, clues
+from everyrank._compare.inside.callers import framework
 from everyrank._compare.inside.chance import Chance
+from everyrank._compare.inside.epochs import EpochCutShort, Epochs
 from everyrank._compare.inside.names import Models
+from everyrank._compare.inside.offline import go_offline
+from everyrank._compare.inside.settings import Schedulers, settings_of
 from everyrank._compare.inside.shaker import Shaker
 from everyrank._compare.inside.sketches import eps_of, is_split, rows_of, sketch, zero_sketch
-from everyrank._compare.records import ENOUGH, Epoch, Evaluation, Facts, Sketch, Step
+from everyrank._compare.records import (
+    CUT,
+    ENOUGH,
+    NEXT_EPOCH,
+    RATES,
+    Epoch,
+    Evaluation,
+    Facts,
+    Sketch,
+    Step,
+)
 from everyrank._imports import wrap
 from everyrank._torch import source
 from everyrank._torch.training import local_optimizer
+from everyrank._watch.channel import FolderChannel
 from everyrank._watch.sites import stack_of
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_CHANGE_NO_RESULT = {"foreach", "fused", "capturable", "differentiable", "initial_lr", "max_lr"}
+# A loader's prefetching may keep the first epoch going for some optimizer calls after the cut.
+_MOST_AFTER_CUT = 8
 
 
 class Recorder:
@@ -41,6 +55,11 @@ class Recorder:
         self.process, self.orders = process, process.orders
         self.facts, self.step, self.models, self.chance = Facts(), Step(), Models(), Chance(self)
         self.shaker = Shaker(self.orders.shake) if self.orders.shake else None
+        self.epochs, self.schedulers = Epochs(), Schedulers()
+        shared = FolderChannel(process.channel.folder.parent)
+        self._rates = (self.orders.follows and shared.read(RATES, list[dict[str, float]])) or []
+        self._own_rates: list[Any] = []
+        self._cut_at = 0
         self.has_begun, self.calls, self.pid = False, 0, os.getpid()
         self._taken: Counter[int] = Counter()
         self._thread = threading.local()
@@ -52,13 +71,15 @@ class Recorder:
 
     def install(self) -> None:
         self.chance.install()
+        self.epochs.install()
+        self.schedulers.install()
         clues.install(self)
         # Global hooks don't see keyword arguments before a forward pass.
         wrap(nn.Module, "__call__", self._call)
         modules.register_module_forward_hook(self._after_layer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        atexit.register(self._post_facts)
+        atexit.register(self.at_exit)
 
     def begin_epoch(self, epoch: Epoch) -> None:
         self.facts.epochs.append(epoch)
@@ -87,7 +108,7 @@ class Recorder:
         if not torch.is_grad_enabled():
             self._evaluate()
             return
-        self._sampler = None
+        self.step.begins, self._sampler = self.step.begins or self._sampler, None
         if self._evaluation:
             self._evaluation.end, self._evaluation = self._printed(), None
         if not (trained := [p for p in model.parameters() if p.requires_grad]):
@@ -100,7 +121,8 @@ class Recorder:
                 for name, buffer in module.named_buffers(recurse=False):
                     self._first_buffers.setdefault((id(module), name), sketch(buffer))
         self.has_begun = True
-        self.facts.replicated |= isinstance(model, nn.parallel.DistributedDataParallel)
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            self.step.last_ddp_call = "sync" if model.require_backward_grad_sync else "no_sync"
         inputs = list(_tensors_in([args, kwargs]))
         # What carries a gradient is another module's output, and no sample.
         if inputs and not any(tensor.grad_fn for tensor in inputs):
@@ -119,8 +141,6 @@ class Recorder:
     def _after_layer(self, module: nn.Module, args: Any, output: Any) -> Any:
         facts = self.facts
         own: Any = next(module.parameters(recurse=False), None)
-        if type(module) in _BATCH_NORMS and module.training:
-            facts.batch_norm = type(module).__name__
         if own is None or not torch.is_grad_enabled():
             return None
         if is_split(own):  # FSDP's are whole during the pass.
@@ -139,8 +159,8 @@ class Recorder:
         # Asking for a state dict takes a step of zero, to make the optimizer's state.
         if self._depth > 1 or any(source.role(file, "")[1] == source.STATE_DICT for file in files):
             return None
-        if self._taken[id(optimizer)] == self.orders.steps:
-            self._finish()
+        if self._taken[id(optimizer)] == self.orders.steps and not self._cut_at:
+            self._after_last_step()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._record(optimizer)
@@ -166,7 +186,8 @@ class Recorder:
             max(self._taken.values()),
             type(local_optimizer(optimizer)).__name__,
         )
-        step.settings = [_settings(group) for group in optimizer.param_groups]
+        step.schedules, step.after_cut = self.schedulers.of(optimizer), bool(self._cut_at)
+        facts.framework = framework()
         held = [(n, p) for n, group in enumerate(optimizer.param_groups) for p in group["params"]]
         self.models.include(p for _, p in held)
         groups, first_name = {id(p): n for n, p in held}, dict[int, str]()
@@ -184,11 +205,25 @@ class Recorder:
                 facts.device = parameter.device.type
                 step.group_of[name] = groups[id(parameter)]
                 step.gradients[name] = self._gradient(parameter, 1 / float(scale or 1))
-        facts.loose = list(self.models.loose)
+                if parameter.grad is None:
+                    step.without_gradient.add(name)
+        self._take_ports_rates(optimizer)
+        step.settings = [settings_of(group) for group in optimizer.param_groups]
+        facts.loose, facts.replicas = list(self.models.loose), self.models.replicas()
         for name, module, own_name, buffer in self.models.buffers():
+            if facts.batch_norm and own_name == "num_batches_tracked":
+                continue
             step.buffers[name] = sketch(buffer)
             if first_value := self._first_buffers.get((id(module), own_name)):
                 facts.first_buffers[name] = first_value
+
+    def _take_ports_rates(self, optimizer: Optimizer) -> None:
+        """For this step only: many schedulers compute the next rate from the last."""
+        if self.calls < len(self._rates):
+            self._own_rates = [group["lr"] for group in optimizer.param_groups]
+            for name, rate in self._rates[self.calls].items():
+                if name in self.step.group_of:
+                    optimizer.param_groups[self.step.group_of[name]]["lr"] = rate
 
     def _gradient(self, parameter: Tensor, scale: float) -> Sketch:
         if parameter.grad is None:
@@ -214,20 +249,51 @@ class Recorder:
         if self._depth or not self.step.number:
             return
         step, self.step = self.step, Step()
+        for group, rate in zip(optimizer.param_groups, self._own_rates, strict=False):
+            group["lr"] = rate
+        self._own_rates = []
         self.chance.look("")
         step.after = {n: sketch(p) for n, p in self.models.parameters() if n in step.gradients}
         self.process.channel.post(f"{self.process.rank}.step{self.calls}", step)
         self.calls += 1
-        if min(self._taken.values(), default=0) == self.orders.steps:
-            self._finish()
+        self._follow_epochs()
+        if not self._cut_at and min(self._taken.values(), default=0) == self.orders.steps:
+            self._after_last_step()
+        elif self._cut_at and self.epochs.in_next_epoch:
+            self._finish(NEXT_EPOCH)
+        elif self._cut_at and self.calls == self._cut_at + _MOST_AFTER_CUT:
+            self._finish(ENOUGH)
+        self._post_facts()
+
+    # The end
+
+    def _follow_epochs(self) -> None:
+        facts, epochs = self.facts, self.epochs
+        epochs.after_step()
+        facts.has_loader |= bool(epochs.passes)
+        facts.from_stream, facts.passed_an_epoch = epochs.from_stream, epochs.have_passed_one()
+
+    def _after_last_step(self) -> None:
+        """The port goes on into its second epoch, if it is still in its first."""
+        if self.orders.follows or not self.process.all_agree("cut", self.epochs.in_first_epoch):
+            self._finish(ENOUGH)
+        self.facts.ending, self._cut_at = CUT, self.calls
+        self._post_facts()
+        self.epochs.cut()
+        go_offline()
+
+    def at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        causes = error, getattr(error, "__cause__", None)  # A generator turns it into another.
+        self.facts.ran_dry = any(isinstance(each, EpochCutShort) for each in causes)
         self._post_facts()
 
     def _post_facts(self) -> None:
         if self.calls and os.getpid() == self.pid:  # Not in a worker, or any other child.
             self.process.channel.post(f"{self.process.rank}.facts", self.facts)
 
-    def _finish(self) -> None:
-        self.facts.ending = ENOUGH
+    def _finish(self, ending: str) -> None:
+        self.facts.ending = ending
         self._post_facts()
         self.process.channel.post(f"{self.process.rank}.{ENOUGH}")
         self.process.wait_for_the_end()
@@ -247,13 +313,3 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 def _least_like_a_sample(key: object) -> tuple[bool, bool]:
     return any(word in str(key) for word in ("mask", "label", "pos")), "input" not in str(key)
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return [plain(each) for each in value]
-        return float(value) if isinstance(value, Real | Tensor) else str(value)
-
-    ignored = _CHANGE_NO_RESULT | {"params", "param_names", "name"}
-    return {key: plain(value) for key, value in group.items() if key not in ignored}

@@ -33,8 +33,8 @@ def _signs() -> Tensor:
 
 @torch.no_grad()
 def sketch(tensor: Any, scale: float = 1.0) -> Sketch:
-    """A sharded tensor is gathered, so every rank must come here with it."""
-    whole = tensor.full_tensor() if is_split(tensor) else tensor.detach()
+    """Of a sharded tensor, only this rank's part is summed, so no rank waits for another."""
+    whole = _in_place(tensor) if is_split(tensor) else tensor.detach()
     whole = whole.to_dense() if whole.is_sparse else whole
     flat = (torch.view_as_real(whole) if whole.is_complex() else whole).reshape(-1)
     sums = torch.zeros(_SUMS, dtype=torch.float64, device="cpu")
@@ -46,11 +46,44 @@ def sketch(tensor: Any, scale: float = 1.0) -> Sketch:
         signed.copy_(chunk.cpu()).mul_(_signs()[shift : shift + len(chunk)])
         padding.zero_()
         sums += rows.sum(0)
-    return Sketch(tuple(tensor.shape), eps_of(tensor.dtype), (sums * scale).numpy().tobytes())
+    return zero_sketch(tensor)._replace(sums=(sums * scale).numpy().tobytes())
 
 
-def zero_sketch(like: Tensor) -> Sketch:
-    return Sketch(tuple(like.shape), eps_of(like.dtype), np.zeros(_SUMS).tobytes())
+def zero_sketch(like: Any) -> Sketch:
+    ranks = _sharers(like.device_mesh, like.placements) if is_split(like) else ()
+    return Sketch(tuple(like.shape), eps_of(like.dtype), np.zeros(_SUMS).tobytes(), ranks)
+
+
+def _in_place(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, with zeros for the rest."""
+    part, mesh = tensor.to_local().cpu(), tensor.device_mesh
+    for dim, size in enumerate(tensor.shape):
+        if part.shape[dim] != size:
+            whole = part.new_zeros(*part.shape[:dim], size, *part.shape[dim + 1 :])
+            part = whole.index_copy_(dim, _held(mesh, tensor.placements, tensor.shape, dim), part)
+    for number, placement in enumerate(tensor.placements):
+        if placement.is_partial("avg"):
+            part = part / mesh.size(number)
+    return part
+
+
+@functools.cache
+def _held(mesh: Any, placements: tuple[Any, ...], shape: torch.Size, dim: int) -> Tensor:
+    """Which indices along ``dim`` are this rank's? Have PyTorch deal them out, sending nothing."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    line = [size if each == dim else 1 for each, size in enumerate(shape)]
+    along = [each if getattr(each, "dim", None) == dim else Replicate() for each in placements]
+    indices = torch.arange(shape[dim], device="cpu").view(line)
+    return distribute_tensor(indices, mesh, along, src_data_rank=None).to_local().flatten().cpu()
+
+
+@functools.cache
+def _sharers(mesh: Any, placements: tuple[Any, ...]) -> tuple[int, ...]:
+    """This rank, and those that hold the other parts of its replica."""
+    where = zip(mesh.get_coordinate(), placements, strict=True)
+    replica = tuple(at if placement.is_replicate() else slice(None) for at, placement in where)
+    return tuple(mesh.mesh[replica].flatten().tolist())
 
 
 def rows_of(tensor: Any, *others: Any) -> Rows:

@@ -1,6 +1,7 @@
 """Did a step's global batch hold the reference's samples, once each?"""
 
 from everyrank._compare import samples
+from everyrank._compare.judge import causes
 from everyrank._compare.pair import Pair
 from everyrank._compare.records import DIFFERENT, UNKNOWN, Step, Verdict
 
@@ -29,17 +30,8 @@ def copies(pair: Pair, index: int) -> Verdict | None:
         verdict.cause = "Deal the data by the global rank, or by the mesh's data dimension."
     else:
         verdict.evidence = f"Every rank trains on the same data: {samples.count(fed[:1])} samples."
-        verdict.cause = "Nothing deals out the batch. Use a DistributedSampler, or slice by rank."
-    if not (pair.facts[0].replicated or pair.facts[0].sharded):
-        verdict.cause += f" {unwrapped(pair)}"
+        verdict.cause = causes.same_data(pair.ranks[0])
     return verdict
-
-
-def unwrapped(pair: Pair) -> str:
-    problem = "Neither DDP nor FSDP wraps the model"
-    if not pair.facts[0].grouped:
-        problem = "The processes never formed a group, so each trains alone"
-    return f"{problem}. On the CPU, Accelerate needs cpu=True, and the Trainer use_cpu=True."
 
 
 def differ(pair: Pair, index: int) -> Verdict | None:
@@ -88,7 +80,10 @@ def differ(pair: Pair, index: int) -> Verdict | None:
         )
     elif not pair.facts[0].first_seed:
         verdict.status = UNKNOWN
-        verdict.cause = "The script sets no seed, so each rank's random split or data is its own."
+        verdict.cause = (
+            "The script sets no seed, so each rank's random split or data is its own. Call "
+            "torch.manual_seed(0) before making them."
+        )
     else:
         verdict.cause = (
             "The data is dealt or shuffled differently, or follows from a seed that holds the "

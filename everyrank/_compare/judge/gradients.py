@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from everyrank._compare import samples
-from everyrank._compare.judge.batches import unwrapped
+from everyrank._compare.judge import causes
 from everyrank._compare.judge.words import measured, off_by, worst
 from everyrank._compare.pair import Pair
 from everyrank._compare.records import DIFFERENT, UNKNOWN, Verdict
@@ -52,10 +52,7 @@ def _explain(
     verdict.lesson = "silent_bugs"
     if any(limit < length(each - replicas[0]) < math.inf for each in replicas):
         verdict.evidence += " The ranks don't agree on it."
-        verdict.cause = unwrapped(pair) if not facts.grouped else (
-            "Their gradients were never averaged. The forward pass went around the wrapper, as "
-            "ddp.module(x) does, or the last was under no_sync(), or DDP lacks this parameter."
-        )  # fmt: skip
+        verdict.cause = causes.not_averaged(facts, steps)
     elif norms and max(norms) > 1.001 * min(norms):
         verdict.evidence += " The ranks found different norms to clip by."
         verdict.cause = (
@@ -74,19 +71,13 @@ def _explain(
         )
     elif index and _kept_old_gradient(pair, index, found):
         verdict.cause = "It still holds the last step's gradient. Call zero_grad()."
-    elif facts.batch_norm:
-        verdict.cause = (
-            f"{facts.batch_norm} takes its statistics per rank, from a part of the batch. Convert "
-            "it to SyncBatchNorm, or accept that, and compare with those layers in eval mode."
-        )
     elif facts.gather:
         verdict.cause = f"No gradient flows back through all_gather ({facts.gather})."
     elif uneven:
         verdict.lesson = "batch_size"
         verdict.cause = (
             f"The loss is a mean of means, over as few as {min(uneven)} targets and as many as "
-            f"{max(uneven)}. Sum it, divide by the targets of the whole batch, and multiply by the "
-            "number of ranks."
+            f"{max(uneven)}. {causes.mean_of_means(facts)}"
         )
     elif len({samples.count([step]) for step in samples.distinct(steps)}) > 1:
         verdict.lesson = "batch_size"
@@ -97,8 +88,11 @@ def _explain(
         verdict.lesson = "batch_size"
         verdict.cause = (
             f"The losses are over as few as {min(summed)} targets and as many as {max(summed)}. If "
-            "each is divided by its own count, that is a mean of means. Divide by their total."
+            "each is divided by its own count, that is a mean of means. "
+            + causes.mean_of_means(facts)
         )
+    elif pair.one.facts.keeps_batch_norm:
+        verdict.cause = "The reference has BatchNorm. Check what the port has in its place."
     elif facts.comm_hook:
         verdict.lesson = "less_communication"
         verdict.cause = f"DDP's hook {facts.comm_hook} changes the gradient. Compare without it."

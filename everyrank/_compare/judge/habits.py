@@ -11,24 +11,6 @@ from everyrank._compare.tolerance import Tolerance, tensors
 _NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
 
 
-def repeated_epoch(pair: Pair, index: int) -> Verdict | None:
-    epochs, steps = pair.facts[0].epochs, pair.ranks[0].steps
-    for now in (epoch for epoch in epochs if epoch.step == index and epoch.shuffle):
-        for earlier in (e.step for e in epochs if e[1:] == now[1:] and e.step < index - 1):
-            first, second, again = (
-                samples.identity(steps[n]) for n in (earlier, earlier + 1, index)
-            )
-            if first == again != second:
-                return Verdict(
-                    DIFFERENT,
-                    f"{pair.when(index)}, the samples repeat an earlier order",
-                    f"A new epoch begins with the batch of step {steps[earlier].number} again.",
-                    "The DistributedSampler repeats one shuffle. Call its set_epoch in each epoch.",
-                    "silent_bugs",
-                )
-    return None
-
-
 def same_masks(pair: Pair, own: bool = True) -> Verdict | None:
     """A seed that a library set for all ranks, as the Trainer does, is not the port's fault."""
     seed = pair.facts[0].seed

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 
+from everyrank._compare.judge import causes
 from everyrank._compare.pair import Pair
 from everyrank._compare.records import DIFFERENT, UNKNOWN, Sketch, Verdict
-from everyrank._compare.tolerance import length, vector
+from everyrank._compare.tolerance import equal, length, vector
 from everyrank._watch.judge.phrases import name_ranks
 
 
-def unmatched(pair: Pair) -> Verdict | None:
+def untrained(pair: Pair) -> Verdict | None:
     one = pair.one
     for index, step in enumerate(one.steps):
         if not all(math.isfinite(length(vector(each))) for each in step.gradients.values()):
@@ -20,7 +21,11 @@ def unmatched(pair: Pair) -> Verdict | None:
     if not any(length(vector(each)) for step in one.steps for each in step.gradients.values()):
         cause = "Check that it calls backward(), and makes its optimizer after wrapping the model."
         return Verdict(UNKNOWN, "The reference's optimizer never got a gradient", "", cause)
-    firsts = [step.before for step in pair.at(0)]
+    return None
+
+
+def other_model(pair: Pair) -> Verdict | None:
+    one, firsts = pair.one, [step.before for step in pair.at(0)]
     for name, wanted in one.steps[0].before.items():
         shapes = {first[name].shape for first in firsts if name in first}
         if shapes != {wanted.shape} and name not in [*one.facts.loose, *pair.facts[0].tied]:
@@ -91,8 +96,8 @@ def _explain(
 ) -> None:
     ours, port = pair.one.facts, pair.facts[0]
     held = [found[name] for found in by_rank if name in found]
-    others = [n for n, each in wanted.items() if n != name and any(_equal(each, h) for h in held)]
-    if not all(_equal(held[0], each) for each in held):
+    others = [n for n, each in wanted.items() if n != name and any(equal(each, h) for h in held)]
+    if not all(equal(held[0], each) for each in held):
         verdict.twins, verdict.lesson = 0, "ddp_basics"
         if others:
             verdict.cause = (
@@ -100,10 +105,7 @@ def _explain(
                 "and a set of strings has another order in each process. Register them sorted."
             )
         else:
-            verdict.cause = (
-                "Each rank made its own, and nothing copied rank 0's to the others, as DDP's "
-                "constructor does. Seed all ranks alike until the model is built."
-            )
+            verdict.cause = causes.NO_BROADCAST
     elif ours.device != port.device:
         verdict.status = UNKNOWN
         verdict.cause = (
@@ -133,9 +135,4 @@ def _explain(
 
 def _differing(wanted: Mapping[str, Sketch], found: Mapping[str, Sketch]) -> str | None:
     shared = (name for name in wanted if name in found and found[name].shape == wanted[name].shape)
-    return next((name for name in shared if not _equal(wanted[name], found[name])), None)
-
-
-def _equal(a: Sketch, b: Sketch) -> bool:
-    close = 4 * max(a.eps, b.eps) * length(vector(a))
-    return a.sums == b.sums or length(vector(a) - vector(b)) <= close < math.inf
+    return next((name for name in shared if not equal(wanted[name], found[name])), None)

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from everyrank._compare.judge.words import measured, off_by, worst
+from everyrank._compare.judge import causes
+from everyrank._compare.judge.words import measured, off_by, percent, worst
 from everyrank._compare.pair import Pair
 from everyrank._compare.records import DIFFERENT, UNKNOWN, Step, Verdict
 from everyrank._compare.tolerance import Kind, length, tensors, vector
@@ -31,7 +32,7 @@ def settings(pair: Pair, index: int) -> Verdict | None:
                     f"For {name}, {key} is {_show(theirs[key])} on rank {rank}, and "
                     f"{_show(ours[key])} in the reference."
                 )
-                cause = _cause(pair, index, rank, key, ours[key], theirs[key])
+                cause = _cause(pair, index, key, ours[key], theirs[key])
                 return Verdict(DIFFERENT, headline, evidence, cause, "batch_size")
     return None
 
@@ -70,19 +71,28 @@ def _show(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _cause(pair: Pair, index: int, rank: int, key: str, ours: Any, theirs: Any) -> str:
+def _cause(pair: Pair, index: int, key: str, ours: Any, theirs: Any) -> str:
     if key != "lr":
         return "The optimizers, or their groups of parameters, are built differently."
-    if rank:
-        return "Only some ranks step the scheduler, or a metric of their own drives it."
-    if ours and any(math.isclose(theirs / ours, pair.size**power) for power in (1, 0.5, -1)):
-        return "The rate is scaled by the number of ranks, although the global batch is the same."
-    if index:
-        return (
-            "The schedules differ. Count their steps in global batches. A scheduler that went "
-            "through Accelerate's prepare() advances once for each rank."
+    wanted, found = pair.one.steps[index].schedules, pair.at(index)[0].schedules
+    if wanted and found and wanted[0].steps != found[0].steps:
+        cause = (
+            f"The port's scheduler is at {found[0].steps:g}, and the reference's at "
+            f"{wanted[0].steps:g}."
         )
-    return "The runs start from different rates."
+        if pair.facts[0].framework == "Accelerate":
+            cause += (
+                " One that went through prepare() advances once for each rank, so its length must "
+                "be multiplied by their number, and may round differently."
+            )
+    elif ours and any(math.isclose(theirs / ours, pair.size**power) for power in (1, 0.5, -1)):
+        cause = "The rate is scaled by the number of ranks, although the global batch is the same."
+    elif index:
+        cause = "The schedules have other lengths or shapes. Count their steps in global batches."
+    else:
+        cause = "The runs start from different rates."
+    apart = f"The rates are {percent(abs(theirs / ours - 1))} apart. " if ours else ""
+    return f"{apart}{cause} To accept the port's rates and compare the rest, add --accept-lr."
 
 
 def differ(pair: Pair, index: int) -> Verdict | None:
@@ -116,7 +126,7 @@ def _explain(pair: Pair, index: int, rank: int, kind: Kind, name: str) -> Verdic
             DIFFERENT,
             f"{when}, the replicas of {name} drift apart",
             f"Rank 0 has the reference's, and rank {rank} hasn't.",
-            "Something changes it on some ranks only, or from each rank's own data.",
+            causes.CHANGED_ON_SOME,
             "silent_bugs",
         )
     if kind == "buffer":

@@ -3,8 +3,10 @@
 With `plain` it is the script that it was ported from: one process, and no torch.distributed.
 """
 
+import contextlib
 import os
 import random
+import subprocess
 import sys
 import time
 
@@ -18,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, random_split
 
 on = set(sys.argv[1:]).__contains__
 grouped = not (on("plain") or on("no_group"))
@@ -41,6 +43,11 @@ class Samples(Dataset):
     def __getitem__(self, index):
         noise = random.random() + torch.rand(8) if on("augmented") else 0
         return self.x[index] + noise, self.y[index]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (train_set[index] for index in range(len(train_set)))
 
 
 def gather(x):
@@ -82,7 +89,7 @@ class Model(nn.Module):
         if on("running_mean") and self.training:
             self.seen.lerp_(x.detach().mean(0), 0.1)
         x = F.dropout(self.norm(self.first(x)).relu(), 0.3 * on("dropout"), self.training)
-        x = x + self.down(self.up(x).relu())
+        x = x + ((self.up, self.down)[rank](x) if on("experts") else self.down(self.up(x).relu()))
         x = x + 0.1 * torch.randn_like(x) if on("noise") else x
         return self.head(x) * self.gate(x).sigmoid()
 
@@ -100,7 +107,8 @@ if on("tp") or on("fsdp"):
             net, mesh["tensor"], {"up": ColwiseParallel(), "down": RowwiseParallel()}
         )
     if on("fsdp"):
-        fully_shard(net.up, mesh=mesh["data"])
+        if not on("experts"):
+            fully_shard(net.up, mesh=mesh["data"])
         fully_shard(net, mesh=mesh["data"])
 elif on("cut_by_hand"):
     net.up.bias = nn.Parameter(net.up.bias.detach()[: 1 if ranks > 1 else None])
@@ -119,16 +127,35 @@ elif on("sgd") or (on("port_sgd") and ranks > 1):
     optimizer = torch.optim.SGD(parameters, rate, momentum=0.9)
 else:
     optimizer = torch.optim.Adam(parameters, rate, foreach=False)
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9)
+if on("plateau"):
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+elif on("rounded_schedule"):
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 99 + ranks)
+else:
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30 if on("by_epoch") else 2, 0.9)
 
-train_set, test_set = Samples(96 + on("odd"), 1), Samples(15, 2)
+train_set, test_set = Samples(240_000 if on("long") else 96 + on("odd"), 1), Samples(15, 2)
+if on("split"):
+    train_set, _ = random_split(train_set, [72, 24])
 batch = 24 if on("fixed_batch") else 24 // shares
 sampler = None
-if grouped and not on("no_sampler"):
+if grouped and not (on("no_sampler") or on("stream") or on("drawn") or on("sliced")):
     sampler = DistributedSampler(train_set, shares, share, seed=7 + rank * on("sampler_seeds"))
 loader = DataLoader(
     train_set, batch, on("plain"), sampler, num_workers=int(on("workers")), drop_last=not on("odd")
 )
+if on("stream"):
+    loader = DataLoader(Stream(), batch)
+
+
+def batches():
+    if on("drawn"):
+        return (train_set[torch.randint(96, (batch,))] for _ in range(4))
+    if on("sliced"):
+        return (train_set[n + share : n + 24 : shares] for n in range(0, len(train_set), 24))
+    if on("no_epochs"):
+        return (next(endless) for endless in [iter(loader)] * 1000)
+    return loader
 
 
 def loss_of(x, y, targets):
@@ -165,7 +192,7 @@ step = 0
 for epoch in range(1 if on("short") else ranks if on("epochs_by_ranks") else 100):
     if sampler and not on("no_set_epoch"):
         sampler.set_epoch(epoch)
-    for x, y in loader:
+    for x, y in batches():
         step += 1
         x = x + torch.randn_like(x) if on("random_batches") else x
         targets = (y != -100).sum()
@@ -173,7 +200,8 @@ for epoch in range(1 if on("short") else ranks if on("epochs_by_ranks") else 100
             dist.all_reduce(targets)
             targets //= ranks // shares
         for part in zip(*(t.chunk(3 if on("accumulate") else 1) for t in (x, y)), strict=True):
-            loss_of(*part, targets).backward()
+            with model.no_sync() if on("no_sync_at_4") and step == 4 else contextlib.nullcontext():
+                loss_of(*part, targets).backward()
         if on("by_hand"):
             for parameter in parameters:
                 dist.all_reduce(parameter.grad.div_(ranks))
@@ -187,10 +215,11 @@ for epoch in range(1 if on("short") else ranks if on("epochs_by_ranks") else 100
             nn.utils.clip_grad_norm_(pieces, 0.01)
         elif on("clip"):
             nn.utils.clip_grad_norm_(parameters, 0.01)
-        optimizer.step()
+        if not (on("rank_1_skips") and rank == 1 and step == 3):
+            optimizer.step()
         if not (on("no_zero_grad") and ranks > 1):
             optimizer.zero_grad()
-        if rank == 0 or not on("scheduler_on_0"):
+        if (rank == 0 or not on("scheduler_on_0")) and not on("by_epoch"):
             scheduler.step()
         with torch.no_grad():
             if on("master_weights"):
@@ -202,5 +231,13 @@ for epoch in range(1 if on("short") else ranks if on("epochs_by_ranks") else 100
             os._exit(3)
         if on("hang") and rank == 1 and step == 2:
             dist.barrier()
+        if on("own_ranks") and step == 2 and ranks > 1:
+            dist.destroy_process_group()
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            model, shares = net, 1
+    if on("by_epoch") and (rank == 0 or not on("scheduler_on_0")):
+        scheduler.step(*[x.mean().item()] * on("plateau"))
+    if on("uploads"):
+        subprocess.run(["echo", "uploading"])
     if on("evaluate"):
         evaluate()

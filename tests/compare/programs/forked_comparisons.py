@@ -3,6 +3,7 @@
 forked_comparisons.py CASES.json [MODULE_TO_IMPORT_FIRST ...]
 
 A case has a folder, and the words of a command line. Each folder gets `verdict.json` beside it.
+Words at the start set variables. `WAY` picks a way of confining, and `TMPDIR_BYTES` a length.
 """
 
 import contextlib
@@ -13,22 +14,25 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from everyrank._cli import compare as command
-from everyrank._compare import inside
+from everyrank._compare import confine, inside
 from everyrank._torch.source import LAZY_IMPORTS
 from everyrank._watch.inside.attach import attach
 
 
 class Forked(multiprocessing.get_context("fork").Process):
-    def __init__(self, words, env, stdin, stdout):
+    def __init__(self, words, env, cwd, preexec_fn, stdin, stdout, stderr):
         super().__init__()
-        self.words, self.env, self.stdout = words[words.index("--") + 1 :], env, stdout
+        self.words, self.env, self.cwd = words[words.index("--") + 1 :], env, cwd
+        self.enter, self.streams = preexec_fn or bool, (stdout, stderr)
         self.start()
 
     def run(self):
@@ -36,7 +40,10 @@ class Forked(multiprocessing.get_context("fork").Process):
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.environ.update(self.env)
-        os.dup2(self.stdout.fileno(), 1)
+        os.chdir(self.cwd)
+        self.enter()
+        for number, stream in enumerate(self.streams, 1):
+            os.dup2(stream.fileno(), number)
         sys.stdout, sys.stderr, sys.argv = sys.__stdout__, sys.__stderr__, self.words
         sys.stdout.reconfigure(line_buffering=True)
         tempfile.tempdir = None
@@ -44,14 +51,36 @@ class Forked(multiprocessing.get_context("fork").Process):
         inside.at_start()
         attach()
         inside.after_torch()
-        runpy.run_path(self.words[0], run_name="__main__")
-        sys.modules["everyrank._compare.inside.chance"]._chance.recorder._post_facts()  # atexit
+        try:
+            runpy.run_path(self.words[0], run_name="__main__")
+        finally:  # What Python does at exit, and multiprocessing doesn't.
+            sys.last_value = sys.exc_info()[1]
+            sys.modules["everyrank._compare.inside.chance"]._chance.recorder.at_exit()
 
     def poll(self):
         return self.exitcode
 
     def wait(self):
         self.join()
+
+
+@contextlib.contextmanager
+def variables_of(words, folder):
+    variables = {"REAL_FOLDER": folder}
+    while setting := re.fullmatch(r"([A-Z_]+)=(.*)", words[0]):
+        variables[setting[1]] = setting[2].format(folder=folder)
+        del words[0]
+    ways = confine.WAYS["linux"]
+    chosen = {"overlay": ways[:1], "landlock": ways[1:], "none": []}.get(variables.get("WAY"), ways)
+    prefix = "t" * (int(variables.get("TMPDIR_BYTES", 0)) - len("/tmp/12345678"))
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.dict(confine.WAYS, linux=chosen),
+        tempfile.TemporaryDirectory(prefix=prefix, dir="/tmp") as temporary,
+        mock.patch("tempfile.tempdir", temporary),
+    ):
+        yield
+        assert not os.listdir(temporary), "compare left its scratch space behind"
 
 
 if __name__ == "__main__":
@@ -64,7 +93,11 @@ if __name__ == "__main__":
         os.chdir(folder)
         err = io.StringIO()
         out = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        with (
+            variables_of(words, folder),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
             status = command.main(words)
         text = " ".join(out.buffer.getvalue().decode().split())
         result = {"status": status, "text": text, "log": err.getvalue()}

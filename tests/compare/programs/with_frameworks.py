@@ -11,6 +11,7 @@ on = set(sys.argv[1:]).__contains__
 BATCH = 8 if on("fixed_batch") else 8 // int(os.environ["WORLD_SIZE"])
 set_seed(0)
 ROWS = [torch.randint(1, 64, (8 if on("even") else 4 + n % 9,)) for n in range(48)]
+ROWS *= 100 if on("long") else 1
 config = LlamaConfig(
     vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2,
     tie_word_embeddings=True, attention_dropout=0.1 * on("dropout"),
@@ -34,7 +35,7 @@ if on("trainer"):
         "results", use_cpu=True, report_to="none", bf16=on("bf16"), learning_rate=1e-3,
         per_device_train_batch_size=BATCH // 2, gradient_accumulation_steps=2, save_steps=2,
         save_total_limit=1, gradient_checkpointing=on("checkpointing"), disable_tqdm=True,
-        ddp_find_unused_parameters=False,
+        ddp_find_unused_parameters=False, average_tokens_across_devices=not on("not_across"),
     )  # fmt: skip
     Trainer(model, arguments, collate, ROWS).train()
 elif on("lightning"):
