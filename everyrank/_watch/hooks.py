@@ -24,6 +24,8 @@ from everyrank._watch.sites import find_site, stack_of
 
 # A wait with a shorter timeout than this is the reader polling, not hanging.
 POLLING = timedelta(minutes=1)
+# NCCL's default timeout, which DeepSpeed gives every backend. A shorter one is the script's choice.
+_LEAST_DEFAULT = timedelta(minutes=10)
 _FOR_EVER = timedelta(0)
 
 ledger: Ledger | None = None
@@ -75,8 +77,7 @@ def own_timeout(op: Op) -> float | None:
     if seconds is None and not op.on_device:
         found = (timeout_of(group) for group in groups() if group.group_name == op.series.group)
         seconds = limit.total_seconds() if (limit := next(found, None)) else None
-    default = dist.constants.default_pg_timeout.total_seconds()
-    return seconds if seconds and seconds < default else None
+    return seconds if seconds and seconds < _LEAST_DEFAULT.total_seconds() else None
 
 
 def _step(*_: object) -> None:

@@ -141,7 +141,7 @@ def test_unusual_but_correct_calls():
         # A call that the backend rejects, on each rank in its own time.
         time.sleep(0.05 * rank)
         with pytest.raises(RuntimeError):
-            dist.all_gather([torch.ones(2)] * 3, x)
+            dist.all_gather(list(torch.ones(3, 2)), x)
         dist.all_reduce(torch.eye(3)[rank].to_sparse())
         dist.all_reduce(torch.ones(2, dtype=torch.complex64))
         dist.all_reduce(torch.ones(0))
