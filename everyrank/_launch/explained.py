@@ -6,13 +6,12 @@ A fault must end only the launch, so each rank wakes itself, and raises as it wo
 import contextlib
 import os
 from collections.abc import Iterable
-from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from everyrank._watch import hooks
 from everyrank._watch.channel import StoreChannel, wait_until
+from everyrank._watch.inside import ending
 from everyrank._watch.inside.link import own_connection
 from everyrank._watch.inside.settings import Settings
 from everyrank._watch.inside.watcher import Watcher
@@ -21,7 +20,6 @@ from everyrank._watch.ledger import Ledger
 from everyrank._watch.packing import gather_states
 from everyrank._watch.referee import deadlock_error
 
-_UNUSED_TAG = 2**31 - 1
 _WAKING_SECONDS = 5.0
 
 
@@ -42,11 +40,7 @@ def close_connections(groups: Iterable[dist.ProcessGroup]) -> None:
     for group in groups:
         with contextlib.suppress(RuntimeError, ValueError):  # It may have been destroyed.
             if dist.get_backend(group) == dist.Backend.GLOO:
-                # Gloo ignores abort(), but closes all of a group's connections if a wait times out.
-                for peer in set(range(group.size())) - {group.rank()}:
-                    with contextlib.suppress(RuntimeError):
-                        work = group.recv([torch.empty(1)], peer, _UNUSED_TAG)
-                        work.wait(timedelta(milliseconds=1))
+                ending.close_connections(group)
             group.abort()  # An orderly shutdown may wait for those same peers.
 
 
