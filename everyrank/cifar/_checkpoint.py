@@ -121,7 +121,8 @@ def _describe_run(job: Job, data: Dataset) -> dict[str, Any]:
 
 def _describe_implied(config: Config) -> dict[str, Any]:
     """What decides the weights though no key of the config states it."""
-    values, implied = config.values, {}
+    values = config.values
+    implied: dict[str, Any] = {}
     if values.get("gradient_allreduce_op") == "sum":
         ranks = config.batch_size // (config.micro_batch_size * config.accumulation_steps)
         implied["the number of ranks whose gradients are summed"] = ranks

@@ -46,6 +46,17 @@ def state_dict_on_rank_0(name, folder):
             check(engine, steps)
 
 
+def loading_a_state_dict(name, folder):
+    # DeepSpeed would go back to its own float32 copy of the weights at the next step.
+    for stage in STAGES if name == "torch" else ():
+        engine = runs.start(name, at(stage, SGD))
+        engine.module.load_state_dict(runs.network(5).state_dict())
+        if stage < 3:
+            same(engine.module.state_dict(), runs.network(5).state_dict())
+        runs.advance(engine, 2)
+        assert_close(runs.saved(engine)["model"], dict(runs.plain(SGD, 2, runs.network(5))[1]))
+
+
 def stage_3(name, folder):
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
     engine = runs.start(name, SGD | {"zero_optimization": zero})
@@ -178,6 +189,7 @@ def giving_up_on_float16(name, folder):
 
 CASES = [
     state_dict_on_rank_0,
+    loading_a_state_dict,
     stage_3,
     sixteen_bits,
     divided_experts,

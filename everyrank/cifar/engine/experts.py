@@ -35,7 +35,7 @@ def expert_layers(model: nn.Module) -> list[Any]:
     ]
 
 
-def is_divided(layer: nn.Module) -> bool:
+def is_divided(layer: Any) -> bool:
     """Whether this is such a layer, and other ranks hold some of its experts."""
     if isinstance(layer, MixtureOfExperts):
         return layer._ranks > 1

@@ -88,9 +88,8 @@ class TorchEngine(Engine):
         self._scale = LossScale(config.section("fp16"), device) if fp16 else None
         # Of the last step: 1 if it overflowed, and 2 if it did so at the lowest scale.
         self._last_overflow: LateCount | None = None
-        self._stage.gather()
-        if config.stage == 2:
-            stay_gathered_in_state_dict(module)
+        if isinstance(self._stage, Sharded):
+            self._stage.deal_in_whole_weights(module)
 
     def _place_experts(self, layers: list[Any], experts: list[nn.Module]) -> DeviceMesh | None:
         """Start each expert's copies from the same weights. Returns the mesh of those copies."""
@@ -334,6 +333,18 @@ class Sharded:
             sharded.set_reshard_after_backward(stage == 3, recurse=False)
         self.forward, self._stays_whole = module.__call__, stage == 2
 
+    def deal_in_whole_weights(self, module: nn.Module) -> None:
+        """Make ``load_state_dict`` take whole tensors, and at stage 2 ``state_dict`` give them.
+
+        Call it once the optimizer has its slices, which gathered parameters would hide from it.
+        """
+        self.gather()
+        if self._stays_whole:
+            stay_gathered_in_state_dict(module)
+        for each in module.modules():
+            each.register_load_state_dict_pre_hook(_slice_for_loading)
+            each.register_load_state_dict_post_hook(lambda *_: self.gather())
+
     def accumulating(self) -> AbstractContextManager[Any]:
         # Holding back the reduction would keep whole gradients, which these stages must not.
         return nullcontext()
@@ -351,6 +362,14 @@ class Sharded:
         if self._stays_whole:
             for unit in self._units:
                 unit.unshard()
+
+
+def _slice_for_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """FSDP2's own hook has dropped any gathered parameters by now."""
+    for name, parameter in module.named_parameters(recurse=False):
+        whole = state.get(prefix + name)
+        if torch.is_tensor(whole) and not isinstance(whole, DTensor):
+            state[prefix + name] = _like(whole.detach(), parameter)
 
 
 def _untied_layers(module: nn.Module) -> list[nn.Module]:
