@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from everyrank._launch.disk import lay_spares
-from everyrank._launch.processes import kill_rank
+from everyrank._launch.processes import APART, kill_rank
 from everyrank._launch.server import python_command
+from everyrank._launch.surroundings import inherited
 from everyrank._watch.channel import FolderChannel
 
 # Libraries read such variables once, when they load, so a change needs a new server.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "ATEN_", "LD_", "GLOG_", "EVERYRANK_START")
-_OF_A_JOB = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_NUM_TASKS")
+_OF_A_JOB = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_NUM_TASKS")
 
 
 def start_method() -> str:
@@ -41,7 +42,7 @@ def uses_fork() -> bool:
 
 
 class Client:
-    def __init__(self, settings: dict[str, str]) -> None:
+    def __init__(self, settings: object) -> None:
         self.settings = settings
         self.owner = os.getpid()
         self.root = Path(tempfile.mkdtemp(prefix="everyrank-"))
@@ -55,7 +56,7 @@ class Client:
                 # Should an import ask whether CUDA is available, this keeps the question from
                 # starting the driver, which a forked rank could then never use.
                 env={**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
-                start_new_session=True,  # Ctrl-C is for the caller, who then stops the job.
+                **APART,  # Ctrl-C is for the caller, who then stops the job.
             )
         weakref.finalize(self, _close, self.process, self.root, self.owner)
 
@@ -148,9 +149,10 @@ def start_early() -> None:
 def connect() -> Client:
     """Return a live server's client. One that is replaced closes when its last job ends."""
     global _client
-    settings = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_IMPORT)}
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_IMPORT)}
     # torch sets this one itself, when it first imports its compiler.
-    settings.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    variables.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    settings = variables, inherited()
     with _lock:
         if not (
             _client

@@ -15,6 +15,8 @@ file                 written by  holds
 ``N.afterwards`` *   rank N      ``Afterwards``, if it was spawned and may be reused
 ``running`` *        caller      nothing: the server takes it when no rank is left
 ``K/call``           caller      the function and the arguments of call number K
+``K/texts``          caller      the text of each of the reader's own modules
+``X.asked``          a rank      a ``Question`` about those, which ``X.told`` answers
 ``K/request`` *      caller      a ``Request``
 ``K/N.result``       rank N      its return value, or its exception
 ``K/N.done`` *       rank N      its part of a timeline, if any, once it has returned
@@ -30,9 +32,9 @@ The explainer's monitors and its referee use each call's channel too.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from everyrank._launch.output.logs import Setting
+from everyrank._launch.surroundings import Surroundings
 from everyrank.accelerator import Place, Setup
 
 
@@ -42,11 +44,7 @@ class Spec:
 
     ranks: list[tuple[Place, Setup]]
     threads: int
-    environ: dict[str, str]
-    cwd: str
-    path: list[str]
-    argv: list[str]
-    warning_filters: list[Any]
+    surroundings: Surroundings
     explain: bool
     lives: bool
     """The ranks serve the reader's own calls, and outlast an exception."""

@@ -226,17 +226,17 @@ def _run(sent: bytes, channel: StoreChannel | None, until: contextlib.ExitStack)
         watcher.report_return()
     with ledger.lock:
         ledger.pending.clear()  # A handle keeps its group alive.
-    save_result((result, take_events(ledger), sampler and sampler.pace()), buffer, ())
-    return buffer.getvalue()
+    save_result(result, buffer, ())
+    return pickle.dumps((buffer.getvalue(), take_events(ledger), sampler and sampler.pace()))
 
 
 def _share(result: bytes, world_size: int) -> list[Any]:
     results: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(results, result)
-    loaded = [load_result(io.BytesIO(data), ()) for data in results[:world_size]]
+    loaded = [pickle.loads(data) for data in results[:world_size]]
     add_events([event for _, events, _ in loaded for event in events])
     add_paces({rank: pace for rank, (*_, pace) in enumerate(loaded) if pace}, world_size)
-    return [result for result, *_ in loaded]
+    return [load_result(io.BytesIO(saved), ()) for saved, *_ in loaded]
 
 
 def _leave() -> None:

@@ -5,10 +5,16 @@ import ctypes
 import functools
 import os
 import signal
+import subprocess
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
+
+APART: dict[str, Any] = {"start_new_session": True}
+"""Options for ``Popen`` that keep the terminal's Ctrl-C from a process."""
+if sys.platform == "win32":  # It has no sessions, and would ignore that option.
+    APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 
 class Afterwards(NamedTuple):
@@ -45,7 +51,8 @@ def kill_rank(pid: int) -> None:
         with contextlib.suppress(psutil.Error):
             rank = psutil.Process(pid)
             for process in [*rank.children(recursive=True), rank]:
-                process.kill()
+                with contextlib.suppress(psutil.Error):  # One may end with another.
+                    process.kill()
     else:
         # Each rank leads a process group. macOS refuses to signal a group of zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -11,18 +11,20 @@ import torch
 def reseed() -> None:
     """Real ranks start from different states, and a lesson that forgot to seed must show it."""
     random.seed()
-    np.random.seed()
+    np.random.set_bit_generator(np.random.MT19937())
     torch.default_generator.seed()
 
 
 @contextlib.contextmanager
 def own_random_state() -> Iterator[None]:
     """Start as a fresh rank does, and give the caller's generators back as they were."""
-    python, numpy, pytorch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python, pytorch = random.getstate(), torch.get_rng_state()
+    bits, numpy = np.random.get_bit_generator(), np.random.get_state(legacy=False)
     reseed()
     try:
         yield
     finally:
         random.setstate(python)
+        np.random.set_bit_generator(bits)
         np.random.set_state(numpy)
         torch.set_rng_state(pytorch)

@@ -1,8 +1,8 @@
 """The life of one rank, from a bare process to its last result."""
 
-import atexit
 import contextlib
 import faulthandler
+import gc
 import itertools
 import os
 import pickle
@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 import types
-import warnings
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,13 +22,15 @@ import torch.distributed as dist
 
 from everyrank import accelerator
 from everyrank._imports import after_import
-from everyrank._launch import patches, shipping
+from everyrank._launch import exiting, patches, shipping
 from everyrank._launch.debugger import Debugger
 from everyrank._launch.disk import post_anyway
+from everyrank._launch.exiting import flush_output
 from everyrank._launch.failures import Failure, describe_exception, own_frames
 from everyrank._launch.interrupts import Interrupter
 from everyrank._launch.job import Request, Spec
 from everyrank._launch.output import bars, displays, logs, messages
+from everyrank._launch.own_modules.mirror import Mirror
 from everyrank._launch.processes import is_alive, kill_rank
 from everyrank._launch.randomness import reseed
 from everyrank._launch.shipping import load_call, save_result
@@ -53,6 +54,7 @@ def main(folder_name: str, rank: int, server_pid: int) -> NoReturn:
     folder = Path(folder_name)
     redirect_output(folder, rank, contextlib.ExitStack())
     end_with(server_pid)
+    gc.freeze()
     Rank(folder, rank).serve()
     # Leaving now would close this rank's connections, and its peers would fail with "connection
     # closed" in place of the real cause. The server ends all ranks together.
@@ -65,6 +67,7 @@ class Rank:
         self.folder, self.rank, self.size = folder, rank, 0
         self.channel = FolderChannel(folder / "0")
         self.definitions: list[Any] = []
+        self.mirror = Mirror(folder)
         self.debugger = Debugger(rank, lambda: self.channel)
         self.interrupter: Interrupter | None = None
         self.monitor: Monitor | None = None
@@ -101,7 +104,8 @@ class Rank:
     def _report(self, error: BaseException) -> None:
         earlier = len(self.channel.gather("failed", range(self.size), Failure))
         failure = describe_exception(self.rank, error, earlier)
-        _flush()
+        exiting.flush_files(self.folder)
+        flush_output()
         with contextlib.suppress(Exception):  # The traceback is enough if it can't be pickled.
             self._save(error)
         if self.interrupter and self.monitor:  # The caller must learn whether the ranks are level.
@@ -114,7 +118,7 @@ class Rank:
             self.debugger.post_mortem(error.with_traceback(own_frames(error)))
         except Exception as trouble:
             print(trouble, file=sys.stderr)
-        _flush()
+        flush_output()
         self.channel.take(f"{self.rank}.debug")
 
     def _doze(self) -> None:
@@ -127,7 +131,11 @@ class Rank:
     def _join(self) -> None:
         spec: Spec = pickle.loads((self.folder / "spec").read_bytes())
         self.size, (place, setup) = len(spec.ranks), spec.ranks[self.rank]
-        _imitate_caller(spec)
+        spec.surroundings.adopt()
+        torch.set_num_threads(spec.threads)
+        reseed()  # Forked ranks inherit one random state.
+        exiting.begin()
+        sys.meta_path.insert(0, self.mirror)
         os.environ.update(setup.environ | setup.mask)
         accelerator.stores = accelerator.parts_of(dist.FileStore(str(self.folder / "store"), -1))
         timeout = _WHILE_DEBUGGING if spec.explain and spec.has_terminal else None
@@ -173,18 +181,16 @@ class Rank:
             self._save(None)
         else:
             self._run(request)
-        if request.last:  # Do what Python does at exit.
-            self.reusable = not any(map(_is_the_programs, threading.enumerate()))
-            if not self.reusable:
-                threading._shutdown()  # type: ignore[attr-defined]
-            atexit._run_exitfuncs()
-        _flush()
+        if request.last:
+            self.reusable = exiting.finish(self.folder)
+        flush_output()
         self.monitor.report_return()
         self.channel.post(f"{self.rank}.done", take_events(ledger))
         return request
 
     def _run(self, request: Request) -> None:
-        call = load_call(self.channel.folder / "call")
+        with self.mirror.preparing(pickle.loads((self.channel.folder / "texts").read_bytes())):
+            call = load_call(self.channel.folder / "call")
         self.definitions = call.definitions
         sampler = Sampler(self.ledger) if request.record else None
         try:
@@ -197,17 +203,13 @@ class Rank:
         finally:
             if sampler:
                 sampler.stop()
+            displays.show_open_figures()
         self._save(result)
         if sampler:
             self.channel.post(f"{self.rank}.pace", sampler.pace())
 
     def _save(self, value: object) -> None:
         save_result(value, self.channel.folder / f"{self.rank}.result", self.definitions)
-
-
-def _is_the_programs(thread: threading.Thread) -> bool:
-    ours = thread is threading.main_thread() or thread.name == THREAD_NAME
-    return not (ours or isinstance(thread, threading._DummyThread))
 
 
 def redirect_output(folder: Path, rank: int, undo: contextlib.ExitStack) -> None:
@@ -242,21 +244,3 @@ def _die_with(server_pid: int) -> None:
         while is_alive(server):
             time.sleep(0.5)
     kill_rank(os.getpid())
-
-
-def _imitate_caller(spec: Spec) -> None:
-    os.environ.clear()
-    os.environ.update(spec.environ)
-    os.chdir(spec.cwd)
-    sys.path[:], sys.argv[:] = spec.path, spec.argv
-    warnings.resetwarnings()
-    warnings.filters.extend(spec.warning_filters)  # type: ignore[attr-defined]
-    torch.set_num_threads(spec.threads)
-    reseed()  # Forked ranks inherit one random state.
-    atexit._clear()  # Those handlers tear down torch, which is slow and, here, needless.
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()

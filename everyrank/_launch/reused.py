@@ -9,12 +9,16 @@ returned, an empty one.
 
 import contextlib
 import contextvars
+import csv
 import gc
 import importlib
 import json
 import os
 import signal
+import socket
 import sys
+import tracemalloc
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import IO, Any
@@ -22,12 +26,16 @@ from typing import IO, Any
 import psutil
 import torch
 
+from everyrank._imports import wrap
 from everyrank._launch.heap import Heap
 from everyrank._launch.preload import preload
 from everyrank._launch.processes import Afterwards
 from everyrank._launch.rank import Rank, end_with, redirect_output
+from everyrank._launch.surroundings import inherited
 from everyrank._torch import native
 from everyrank._watch.channel import FolderChannel
+
+_variables_set: list[Any] = []
 
 
 def main(server_pid: int, modules: list[str]) -> None:
@@ -59,6 +67,7 @@ class _Start:
     def __init__(self) -> None:
         self.environ, self.threads = dict(os.environ), torch.get_num_threads()
         self.torch, self.process = native.settings(), _process_settings()
+        wrap(os, "putenv", _note_variable)
         self.modules = set(sys.modules)
         self.heap = Heap(sys.modules, spared=native.OPERATOR_TABLES)
 
@@ -77,6 +86,8 @@ class _Start:
             # Other libraries read the launch's environment when they load, or change PyTorch.
             early = {"torch", "numpy", *sys.stdlib_module_names}
             return Afterwards(False, [name for name in lasting if name.partition(".")[0] in early])
+        for name in _variables_set:
+            os.unsetenv(name)
         os.environ.clear()
         os.environ.update(self.environ)
         os.chdir(sys.prefix)  # Windows won't remove a folder that a process is in.
@@ -85,22 +96,26 @@ class _Start:
         return Afterwards(_process_settings() == self.process, [])
 
 
+def _note_variable(putenv: Callable[..., None], name: Any, value: Any) -> None:
+    """``os.environ`` doesn't know of a variable that was set past it."""
+    putenv(name, value)
+    _variables_set.append(name)
+
+
 def _is_native(module: object) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     return str(file).endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def _process_settings() -> list[Any]:
-    process, mask = psutil.Process(), os.umask(0o077)
-    os.umask(mask)
-    found: list[Any] = [mask, process.children(), process.nice()]
+    """Read what is neither put back, nor set anew from the next caller's ``Surroundings``."""
+    process = psutil.Process()
+    found: list[Any] = [inherited(), process.children()]
     found += [signal.getsignal(number) for number in signal.valid_signals()]
-    found += [sys.gettrace(), sys.getprofile(), sys.getrecursionlimit()]
+    found += [sys.gettrace(), sys.getprofile(), sys.getswitchinterval(), tracemalloc.is_tracing()]
+    found += [sys.get_int_max_str_digits(), socket.getdefaulttimeout(), csv.field_size_limit()]
     found += [gc.isenabled(), gc.get_threshold()]
     if sys.platform != "win32":
-        import resource
-
-        limits = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
         # A group that something still holds shows by its open connections.
-        found += [process.num_fds(), signal.alarm(0), *map(resource.getrlimit, limits)]
+        found += [process.num_fds(), signal.alarm(0), signal.pthread_sigmask(signal.SIG_BLOCK, [])]
     return found

@@ -28,7 +28,7 @@ import psutil
 
 from everyrank._launch.disk import post_anyway
 from everyrank._launch.preload import preload
-from everyrank._launch.processes import Afterwards, is_alive, kill_rank, use_large_pages
+from everyrank._launch.processes import APART, Afterwards, is_alive, kill_rank, use_large_pages
 from everyrank._watch.channel import FolderChannel, wait_until
 
 IDLE_SECONDS = 600
@@ -85,7 +85,7 @@ class Forked:
 class Spawned(subprocess.Popen[bytes]):
     def __init__(self, module: str, *args: object) -> None:
         command = python_command(f"everyrank._launch.{module}", *args)
-        super().__init__(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+        super().__init__(command, bufsize=0, stdin=subprocess.PIPE, **APART)
 
     def order(self, line: str) -> None:
         assert self.stdin is not None

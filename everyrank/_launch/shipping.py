@@ -28,8 +28,13 @@ import cloudpickle
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from everyrank._launch.cells import cell_name
+from everyrank._launch.cells import RankShell, cell_name, shell
+from everyrank._launch.shards import ShardError, reduce_distributed
+from everyrank._launch.surroundings import process_wide
 from everyrank._watch.sites import file_names
+
+Reducer = Callable[[cloudpickle.Pickler, Any], Any]
+"""Gives what ``__reduce__`` would for an object, or None to leave it to cloudpickle."""
 
 _shared: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("shared")
 received: dict[type, tuple[int, int]] | None = None
@@ -46,19 +51,32 @@ class Call:
     parts: dict[str, Any] | None = None
     """The reader's names for what is inside those two, should something fail to be sent."""
     number: int = field(default_factory=_numbers.__next__)
-    # Pickling the fields above fills in these three, which are pickled after them.
+    # Pickling the fields above fills in these four, which are pickled after them.
     definitions: list[Any] = field(default_factory=list)
     """The classes and functions that travel by value."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The text of notebook cells, for tracebacks and ``inspect``."""
     names: dict[str, str | None] = field(default_factory=dict)
     """What the reader calls those cells."""
+    made_up: set[str] = field(default_factory=set)
+    """The modules that those definitions claim to be from, and that nobody has imported."""
 
 
-def save_call(call: Call, file: Path | IO[bytes], to_peers: bool = False) -> None:
+def save_call(
+    call: Call, file: Path | IO[bytes], to_peers: bool = False, first: Reducer | None = None
+) -> None:
     """Write a call. Peers have run the same file as this process, and have its classes."""
+    ranks_own, notebook = process_wide(), shell()
 
-    def reduce(obj: Any) -> Any:
+    def reduce(pickler: cloudpickle.Pickler, obj: Any) -> Any:
+        if id(obj) in ranks_own:
+            return _attribute, ranks_own[id(obj)]
+        if obj is not None and obj is notebook:
+            return RankShell, ()
+        if isinstance(obj, type | types.FunctionType) and obj.__module__ not in sys.modules:
+            call.made_up.add(obj.__module__)
+        if first and (reduced := first(pickler, obj)):
+            return reduced
         if isinstance(obj, types.CodeType):
             name = obj.co_filename
             if name not in call.names:
@@ -84,12 +102,12 @@ def load_peers_call(file: IO[bytes]) -> Call:
     return call
 
 
-def load_call(path: Path) -> Call:
+def load_call(path: Path, what: str = "the function and its arguments") -> Call:
     try:
         call: Call = _load(path)
     except Exception as error:
         raise pickle.UnpicklingError(
-            f"Can't rebuild the function and its arguments in a rank ({error!r}). Create the "
+            f"Can't rebuild {what} in a rank ({error!r}). Create the "
             "object at fault inside the function instead."
         ) from error
     for name, lines in call.sources.items():
@@ -99,11 +117,13 @@ def load_call(path: Path) -> Call:
         received.update({item: key for key, item in classes_of(call).items()})
     # Object collectives use the standard pickler, which looks a cell's class up in __main__.
     for item in call.definitions:
-        if item.__module__ and item.__qualname__.isidentifier():
-            module = sys.modules.setdefault(item.__module__, types.ModuleType(item.__module__))
-            # A decorator's wrapper bears the name of a library's function, but mustn't replace it.
-            if item.__module__ == "__main__" or not hasattr(module, item.__qualname__):
-                setattr(module, item.__qualname__, item)
+        if item.__module__ and item.__module__ in call.made_up:
+            sys.modules.setdefault(item.__module__, types.ModuleType(item.__module__))
+        module, name = sys.modules.get(item.__module__), item.__qualname__
+        # A decorator's wrapper bears the name of a library's function, but mustn't replace it.
+        is_free = item.__module__ == "__main__" or not hasattr(module, name)
+        if module and name.isidentifier() and is_free:
+            setattr(module, name, item)
     return call
 
 
@@ -112,7 +132,7 @@ def save_result(value: Any, file: Path | IO[bytes], definitions: Sequence[Any]) 
     # originals' methods with copies that no longer see the notebook's variables.
     index = {id(item): i for i, item in enumerate(definitions)}
 
-    def reduce(obj: Any) -> Any:
+    def reduce(_: cloudpickle.Pickler, obj: Any) -> Any:
         if isinstance(obj, DistributedDataParallel):
             raise TypeError("a DDP wrapper needs its process group: return its .module")
         if id(obj) in index:
@@ -137,6 +157,10 @@ def load_result(file: Path | IO[bytes], definitions: Sequence[Any]) -> Any:
 
 def _definition(index: int) -> Any:
     return _shared.get()[index]
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def _sent_class(key: tuple[int, int]) -> type:
@@ -164,7 +188,7 @@ def _load(file: Path | IO[bytes]) -> Any:
 def _save(
     value: Any,
     file: Path | IO[bytes],
-    reduce: Callable[[Any], Any],
+    reduce: Reducer,
     by_value: list[Any],
     parts: dict[str, Any],
     advice: str,
@@ -175,10 +199,11 @@ def _save(
             is_subclass = types.ModuleType in type(obj).__mro__[1:]
             if is_subclass and id(sys.modules.get(obj.__name__)) == id(obj):
                 return importlib.import_module, (obj.__name__,)
-            reduced = reduce(obj) or super().reducer_override(obj)
+            reduced = reduce(self, obj) or reduce_distributed(obj) or super().reducer_override(obj)
             if reduced is not NotImplemented and isinstance(obj, type | types.FunctionType):
                 by_value.append(obj)
-                if isinstance(obj, types.FunctionType) and len(reduced) > 2:
+                is_copy = len(reduced) > 2 and type(reduced[1][1]) is dict  # of its globals
+                if isinstance(obj, types.FunctionType) and is_copy:
                     # cloudpickle overlooks the globals that the body of a nested class uses.
                     used = _class_body_names(obj.__code__) & obj.__globals__.keys()
                     reduced[2][1]["__globals__"] |= {name: obj.__globals__[name] for name in used}
@@ -198,6 +223,8 @@ def _save(
     except Exception as error:
         for name, part in parts.items():
             if fails(part):
+                if isinstance(error, ShardError):
+                    advice = error.advice
                 raise pickle.PicklingError(
                     f"Can't send {_culprit(name, part, fails, {id(part)})} to another process "
                     f"({error}). {advice}"
@@ -244,7 +271,7 @@ def _contents(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
         yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
-    elif not isinstance(value, DistributedDataParallel):
+    elif not isinstance(value, DistributedDataParallel | torch.Tensor):
         yield from ((f"{name}.{k}", item) for k, item in getattr(value, "__dict__", {}).items())
 
 

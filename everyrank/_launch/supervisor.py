@@ -8,14 +8,12 @@ import shutil
 import socket
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 
-from everyrank._errors import working_folder
 from everyrank._launch import disk, shipping, terminal
 from everyrank._launch.cells import in_notebook, name_cells, without_traceback
 from everyrank._launch.client import connect, idle_ranks, uses_fork
@@ -26,8 +24,11 @@ from everyrank._launch.limits import check_room
 from everyrank._launch.output import logs
 from everyrank._launch.output.bars import Bars, can_redraw
 from everyrank._launch.output.relay import Relay
+from everyrank._launch.own_modules.changes import Answerer
+from everyrank._launch.own_modules.imported import watch_imports
 from everyrank._launch.processes import loopback_interface
 from everyrank._launch.shipping import Call, load_result, save_call
+from everyrank._launch.surroundings import Surroundings
 from everyrank._watch.channel import FolderChannel, polling
 from everyrank._watch.inside import settings
 from everyrank._watch.pace import Pace
@@ -35,6 +36,9 @@ from everyrank._watch.referee import Referee
 from everyrank._watch.timeline import Event, add_events, add_paces, is_recording
 from everyrank.accelerator import Place, decide, say_once
 
+watch_imports()
+
+_EXITING = timedelta(seconds=5)
 _KEPT = "The ranks and their variables are kept."
 _LOST = "The ranks had to be ended, and their variables are lost. The next call starts new ones."
 
@@ -63,6 +67,7 @@ class Supervisor:
         streams = ("stdout", "stderr")
         self.relays = [Relay(self.folder, world_size, stream, self.bars) for stream in streams]
         self.last = False
+        """Whether the ranks are done with a launch, and might serve another."""
         self.level = False
         """Whether the ranks could take another call."""
         self.raised: tuple[FolderChannel, int] | None = None
@@ -75,8 +80,12 @@ class Supervisor:
 
     def close(self) -> None:
         if os.getpid() == self.owner:  # Not in a forked copy of the caller.
-            with self.files:
-                self._end_ranks()
+            with self.files, self.running:
+                if self.spec.lives and self.level and not self.ended:
+                    # Ranks that have died, or can't exit in time, are ended all the same.
+                    with contextlib.suppress(Exception):
+                        self.call(Call(int, ()), _EXITING, last=True, absent=self.ranks)
+                self.ended = True
 
     @disk.named_if_full()
     def call(
@@ -93,6 +102,8 @@ class Supervisor:
         channel = FolderChannel(self.folder / str(self.calls))
         channel.folder.mkdir(exist_ok=True)
         save_call(call, channel.folder / "call")
+        self.modules = Answerer(self.folder)
+        (channel.folder / "texts").write_bytes(pickle.dumps(self.modules.texts))
         if self.spec.lives:
             shipping.sent.update(shipping.classes_of(call))
         if self.calls == 0:
@@ -102,7 +113,7 @@ class Supervisor:
         seconds = timeout.total_seconds() if timeout else None
         referee = Referee(channel, len(self.ranks), self.spec.explain, seconds)
         error: BaseException | None = None
-        self.last = last
+        self.last = last and not self.spec.lives
         self.level, earlier, self.raised = False, self.raised, None
         try:
             self._request(channel, Request(is_recording(), last, logs.settings(), list(absent)))
@@ -145,6 +156,7 @@ class Supervisor:
         channel.post(key := f"{rank}.debug")
         for _ in polling():
             self._answer_debugger(channel)
+            self.modules.serve()
             if not channel.has(key) or (self.folder / f"{rank}.exit").exists():
                 break
             self.client.check_alive()
@@ -193,6 +205,7 @@ class Supervisor:
             if now > CAUSE_SECONDS and disk.is_full():
                 say_once(f"{disk.advice()} Until then, no hang can be explained.")
             referee.began += self._answer_debugger(channel)
+            self.modules.serve()
             running -= {rank for rank in running if channel.has(f"{rank}.done")}
             failures |= self._failures(channel, running - failures.keys())
             busy = running - failures.keys()
@@ -243,6 +256,7 @@ class Supervisor:
         if self.spec.lives:
             channel.post("interrupt")
             for waited in polling():
+                self.modules.serve()
                 stopped = channel.has_all("interrupted", self.ranks) and all(
                     channel.has(f"{rank}.done") or channel.has(f"{rank}.failed")
                     for rank in self.ranks
@@ -287,8 +301,5 @@ def _spec(world_size: int, device: str | torch.device | None, explain: bool, liv
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in environ:
         threads = max(1, threads // world_size)
-    # A filter on another library's class would make every rank import that library.
-    filters = [f for f in warnings.filters if f[2].__module__ == "builtins"]
-    caller = working_folder(), sys.path, sys.argv
     reader = lives, in_notebook(), can_redraw(), terminal.is_there()
-    return Spec(ranks, threads, environ, *caller, filters, explain, *reader)
+    return Spec(ranks, threads, Surroundings.here(environ), explain, *reader)

@@ -7,7 +7,7 @@ import sys
 import traceback
 import unittest
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from types import CodeType
 from typing import Any
@@ -16,6 +16,7 @@ import pytest
 import torch.distributed as dist
 from _pytest.assertion import rewrite, util
 
+from everyrank._launch.own_modules.mirror import Loader
 from everyrank._launch.shipping import load_result, save_result
 from everyrank.accelerator import current_device
 
@@ -62,7 +63,7 @@ def _install(files: dict[str, str]) -> None:
     sys.meta_path[:] = [Rewritten(), *sys.meta_path, Parents()]
 
 
-class _Loader(SourceFileLoader):
+class _Loader(Loader):
     def get_code(self, fullname: str) -> CodeType:
         source = self.get_data(self.path)
         tree = ast.parse(source, self.path)

@@ -58,6 +58,7 @@ def agreed(job):
         ("copies", [[3, 3, 3], 2, []]),
         ("same_arguments", ["from rank 0"] * 3),
         ("classes", True),
+        ("own_bit_generator", True),
         ("default_group_of_lazy_imports", [None]),
         ("unexplained", [None, None]),
         ("keeps_the_exception_hook", True),
@@ -95,6 +96,10 @@ def test_every_process_raises(agreed, name, kind, rank, text):
     error = agreed(name)
     assert (error["type"], error["rank"]) == (kind, rank)
     assert text in " ".join(error["text"].split())
+
+
+def test_a_shard_is_refused_by_name(agreed):
+    assert "Can't send the result['weight'], a DTensor" in agreed("shards")["text"]
 
 
 def test_the_explainer_names_the_culprit_and_the_straggler(agreed):

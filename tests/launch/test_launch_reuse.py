@@ -3,10 +3,12 @@
 import builtins
 import contextvars
 import functools
+import locale
 import logging
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -53,13 +55,15 @@ def test_no_variable_seed_hook_or_group_reaches_the_next_launch(tmp_path, monkey
         model(torch.ones(2)).sum().backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         owners = builtins, torch, sys.modules["__main__"], torch.nn.Module, torch.save, random._inst
-        child = subprocess.run(["sh", "-c", "echo $LEFT"], capture_output=True, text=True)
+        child = subprocess.run(["sh", "-c", "echo $LEFT $PUT"], capture_output=True, text=True)
         return {
             "variables": [hasattr(each, "left") for each in owners],
             "values": (readers_module.seen, Counter.calls, os.environ.get("LEFT"), child.stdout),
             "patched": torch.nn.Linear.extra_repr(model.module),
             "settings": (torch.get_default_dtype(), repr(torch.tensor(1 / 3)), np.geterr()),
             "logging": (logging.getLogger("left").level, len(logging.root.filters)),
+            "process": (locale.setlocale(locale.LC_ALL), os.umask(0o022), time.tzname),
+            "generator": type(np.random.get_bit_generator()),
             "context": len(contextvars.copy_context()),
             "groups": (len(dist.distributed_c10d._world.pg_map), dist.new_group().group_name),
             "place": (os.getcwd(), sys.path, len(warnings.filters)),
@@ -73,6 +77,12 @@ def test_no_variable_seed_hook_or_group_reaches_the_next_launch(tmp_path, monkey
         random._inst.left = Counter.calls = 1
         readers_module.seen.append(1)
         os.environ["LEFT"] = "yes"
+        os.putenv("PUT", "yes")
+        os.environ["TZ"] = "LEFT+5"
+        time.tzset()
+        os.umask(0o777)
+        locale.setlocale(locale.LC_ALL, "C")
+        np.random.set_bit_generator(np.random.PCG64())
         os.chdir(tmp_path)
         sys.path.append("left")
         warnings.simplefilter("error", BytesWarning)
@@ -131,6 +141,7 @@ def test_reused_ranks_are_recorded_and_explained(total, capsys):
             pytest.param(change, marks=pytest.mark.slow)
             for change in (
                 lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+                lambda: socket.setdefaulttimeout(1),
                 lambda: torch.set_default_device("meta"),
                 lambda: torch.set_float32_matmul_precision("high"),
                 lambda: torch.set_flush_denormal(True),

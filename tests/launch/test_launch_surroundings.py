@@ -1,21 +1,25 @@
-"""A full disk and a deleted folder are named, and a local job stays off the network."""
+"""Ranks share the state of the caller's process, and a full disk or a deleted folder is named."""
 
 import json
+import locale
 import os
+import random
+import runpy
 import shlex
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch.distributed as dist
 
-from everyrank import accelerator, launch
+from everyrank import launch
 from everyrank._cli import main
-from everyrank._doctor.job import _connect
+from everyrank._launch import client, processes
 
 PROGRAM = Path(__file__).parent / "programs" / "on_a_full_disk.py"
 
@@ -54,24 +58,62 @@ def test_a_deleted_working_directory_is_named(tmp_path, monkeypatch, capsys):
     assert ended.returncode and b"working directory has been deleted" in ended.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere PyTorch's default stands")
-@pytest.mark.parametrize("who", ["helper", "doctor"])
-def test_a_job_at_loopback_listens_only_there(who, plain_environment, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    place = accelerator.Place(0, 2, 0, 2, "mpirun", "127.0.0.1", port)
-    monkeypatch.setattr(accelerator, "stores", None)
-    monkeypatch.setattr("os.environ", dict(os.environ))
-    if who == "helper":
-        with ThreadPoolExecutor() as pool:
-            peer = pool.submit(dist.TCPStore, "127.0.0.1", port, 2)
-            store = accelerator.fresh_store(place)
-            peer.result()
-    else:
-        store = _connect(place, "127.0.0.1", port, 30)
-    assert store.add("alive", 1) == 1
-    listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-    assert [address.ip for address in listening if address.port == port] == ["127.0.0.1"]
+def test_ranks_take_on_what_the_caller_has_set_since_its_first_launch(
+    start_method, tmp_path, monkeypatch
+):
+    def look():
+        (file := Path(tempfile.gettempdir(), f"written by {dist.get_rank()}")).touch()
+        return file.parent, file.stat().st_mode & 0o777, locale.setlocale(locale.LC_ALL)
+
+    launch(int)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    mask, language, depth = (
+        os.umask(0o077),
+        locale.setlocale(locale.LC_ALL),
+        sys.getrecursionlimit(),
+    )
+    try:
+        locale.setlocale(locale.LC_ALL, "C")
+        sys.setrecursionlimit(4321)
+        assert launch(look) == [(tmp_path, 0o600, "C")] * 2
+        assert launch(sys.getrecursionlimit) == [4321] * 2
+    finally:
+        os.umask(mask), locale.setlocale(locale.LC_ALL, language), sys.setrecursionlimit(depth)
+
+
+def test_a_limit_that_the_caller_has_changed_reaches_the_ranks(monkeypatch):
+    resource = pytest.importorskip("resource")
+    launch(int)
+    monkeypatch.setattr(client, "_client", client._client)  # Later tests go on with this one.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft - 1, hard))
+    try:
+        assert launch(resource.getrlimit, resource.RLIMIT_NOFILE) == [(soft - 1, hard)] * 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_a_name_imported_from_random_or_os_means_the_ranks_own():
+    draw, numpy_draw, environ = random.random, np.random.rand, os.environ
+    first, second = launch(lambda: (draw(), numpy_draw(), environ["RANK"]))
+    assert all(one != other for one, other in zip(first, second, strict=True))
+
+
+def test_on_windows_ctrl_c_is_kept_from_ranks_and_a_dead_child_spares_no_rank(monkeypatch):
+    killed = []
+
+    def gone():
+        raise psutil.NoSuchProcess(2)
+
+    rank = SimpleNamespace(children=lambda **_: [SimpleNamespace(kill=gone)])
+    rank.kill = lambda: killed.append("rank")
+    with monkeypatch.context() as windows:
+        windows.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 512, raising=False)
+        windows.setattr(psutil, "Process", lambda _: rank)
+        windows.setattr(sys, "platform", "win32")
+        there = runpy.run_path(processes.__file__)
+        there["kill_rank"](1)
+    assert (there["APART"], killed) == ({"creationflags": 512}, ["rank"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only a server that forks imports torch")

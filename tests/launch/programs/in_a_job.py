@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import current_device, init_distributed, launch, record
@@ -125,6 +126,18 @@ def classes():
 @case
 def unpicklable():
     return launch(lambda lock: None, threading.Lock())
+
+
+@case
+def shards():
+    return launch(lambda: fully_shard(torch.nn.Linear(2, 4)).state_dict(), world_size=3)
+
+
+@case
+def own_bit_generator():
+    np.random.set_bit_generator(bits := np.random.PCG64(0))
+    launch(lambda: np.random.set_bit_generator(np.random.Philox()), world_size=3)
+    return np.random.get_bit_generator() is bits
 
 
 @case
