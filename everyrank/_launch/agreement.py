@@ -164,7 +164,8 @@ def _as_pickled(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(reduced, str):  # The name of a constant, such as torch.float32.
         yield "", reduced
         return
-    _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    padded: list[Any] = [*reduced, None, None, None]
+    _, arguments, state, items, pairs = padded[:5]
     yield from (("", each) for each in (*arguments, *(items or ()), *(pairs or ())))
     if isinstance(state, dict):
         yield from ((f".{name}", item) for name, item in state.items())

@@ -329,7 +329,7 @@ def test_stepping_past_the_readers_last_line_ends_the_debugger(notebook, cell):
 def test_the_others_wait_without_being_accused_or_timed_out(notebook, stop):
     def slowly():
         time.sleep(4)
-        return "n"
+        return "until 5"  # From Python 3.13, pdb stops on the breakpoint's line, not the next.
 
     source = f"""
         def step():
@@ -341,7 +341,7 @@ def test_the_others_wait_without_being_accused_or_timed_out(notebook, stop):
     """
     text = notebook.run(source, [slowly, "p x", "c"])
     assert notebook.prompts == ["(Pdb, rank 1) "] * 3
-    assert "-> dist.all_reduce(x)" in text and text.endswith("tensor([2.])\n[2.0, 2.0]\n")
+    assert "-> return x.item()" in text and text.endswith("tensor([2.])\n[2.0, 2.0]\n")
 
 
 def test_a_post_mortem_is_on_the_rank_that_raised(notebook):
