@@ -84,7 +84,7 @@ def _compare(question: Question, runner: Runner) -> tuple[Verdict, Run]:
         runner.variables["EVERYRANK_DEVICE"] = "cpu"
     if accept_lr:
         FolderChannel(runner.scratch).post(RATES, [step.rates() for step in first.steps])
-    like_port = {"keeps_batch_norm": not first.facts.batch_norm}
+    like_port: dict[str, Any] = {"keeps_batch_norm": not first.facts.batch_norm}
     if not len(one := run(reference, 1, **like_port)):
         return ranks.without_reference(many) or _without_steps(one), one
     twins: list[Run] = []

@@ -33,6 +33,7 @@ class Logs:
         self.outputs = [folder / f"{rank}.output" for rank in range(size)]
         self.errors = [folder / f"{rank}.errors" for rank in range(size)]
         self._read = dict.fromkeys(self.errors, 0)
+        self._passed_on: list[bytes] = []
         for file in self.outputs + self.errors:
             file.touch()
 
@@ -44,18 +45,20 @@ class Logs:
                 new = stream.read()
             self._read[file] += len(new)
             if _OURS in new:
-                text = new[new.index(_OURS) :].decode(errors="replace")
-                progress.say(text.rpartition("\n")[0])
+                self._passed_on.append(ours := new[new.index(_OURS) :].rpartition(b"\n")[0])
+                progress.say(ours.decode(errors="replace"))
 
     def last_lines(self) -> str:
         """Those of the first rank to raise an error, or else rank 0's."""
         raised = [file for file in self.errors if b"Traceback (most" in file.read_bytes()]
         first = min(raised, key=lambda file: file.stat().st_mtime_ns, default=self.errors[0])
         files = self.outputs[self.errors.index(first)], first
-        return "\n".join(line for file in files for line in _as_shown(file)[-_LAST_LINES:])
+        return "\n".join(line for file in files for line in self._lines(file)[-_LAST_LINES:])
 
-
-def _as_shown(file: Path) -> list[str]:
-    """Of a progress bar, only its last state."""
-    lines = file.read_bytes().decode(errors="replace").split("\n")
-    return [shown for line in lines if (shown := line.rstrip().rpartition("\r")[2])]
+    def _lines(self, file: Path) -> list[str]:
+        """Those that are not shown yet, and of a progress bar only its last state."""
+        text = file.read_bytes()
+        for ours in self._passed_on:
+            text = text.replace(ours, b"")
+        lines = text.decode(errors="replace").split("\n")
+        return [shown for line in lines if (shown := line.rstrip().rpartition("\r")[2])]

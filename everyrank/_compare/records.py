@@ -139,6 +139,8 @@ class Facts:
     """What holds for a rank's whole run."""
 
     ending: str = ""
+    calls: int = 0
+    """Of any optimizer."""
     device: str = ""
     eps: float = FLOAT32
     grouped: bool = False

@@ -21,7 +21,9 @@ def test_a_script_is_confined_before_it_imports_torch(python, tmp_path):
     (tmp_path / "results").mkdir()
     script = tmp_path / "tidy.py"
     script.write_text(
-        f"import shutil\nshutil.rmtree({str(tmp_path / 'results')!r})\nimport torch\n"
+        "import os, shutil\n"
+        f"if os.environ['RANK'] == '0': shutil.rmtree({str(tmp_path / 'results')!r})\n"
+        "import torch\n"
     )
     [done] = python("-m", "everyrank", "compare", "--nproc", 2, script)
     assert done.returncode == 2 and "took no step" in done.stdout

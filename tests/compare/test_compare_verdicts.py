@@ -89,7 +89,7 @@ DIFFERENT = {
     "noise around": ("never averaged",),
     "drawn around": ("replicas of", "never averaged", "went around the wrapper"),
     "drawn one_seed": ("Every rank trains on the same data", "from one seed"),
-    "fsdp rank_1_skips": ("At step",),
+    "fsdp rank_1_skips": ("At step 3, only some ranks step the optimizer", "on rank 1"),
     "random_batches fixed_batch": ("grew with the ranks",),
 }
 UNKNOWN = {
@@ -161,4 +161,8 @@ def test_a_hurried_script_uploads_nothing(verdicts):
 
 
 def test_a_hang_is_explained(verdicts):
-    assert "waits in barrier" in verdicts["hang"].log
+    assert verdicts["hang"].log.count("Rank 1 waits in barrier") == 1
+
+
+def test_no_rank_is_kept_waiting_by_the_comparison(verdicts):
+    assert verdicts["fsdp rank_1_skips"].log.count("\n") == 1

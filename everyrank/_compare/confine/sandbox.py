@@ -43,7 +43,7 @@ def with_landlock(scratch: Path, command: Sequence[str]) -> Iterator[View]:
     try:
         for folder in (scratch, SHARED_MEMORY):
             _allow(rules, folder, _CHANGE)
-        for folder in ("/dev", "/proc"):
+        for folder in map(Path, ("/dev", "/proc")):
             _allow(rules, folder, _WRITE_FILE)
 
         def enter() -> None:
@@ -56,7 +56,7 @@ def with_landlock(scratch: Path, command: Sequence[str]) -> Iterator[View]:
         os.close(rules)
 
 
-def _allow(rules: int, folder: str | Path, rights: int) -> None:
+def _allow(rules: int, folder: Path, rights: int) -> None:
     handle = os.open(folder, os.O_PATH)
     try:
         libc("syscall", _ADD_RULE, rules, 1, struct.pack("=Qi", rights, handle), 0)

@@ -14,6 +14,8 @@ from everyrank._watch.channel import FolderChannel, wait_until
 
 # How long a rank that has finished waits for the others.
 _PATIENCE_SECONDS = 120
+# A rank that is this far behind at the last step, and three steps' time more, waits for a peer.
+_LAG_SECONDS = 10.0
 
 
 class Process:
@@ -26,13 +28,13 @@ class Process:
         self.channel.post(f"{self.rank}.stopped", why)
         self.wait_for_the_end()
 
-    def all_agree(self, question: str, answer: bool) -> bool:
+    def all_agree(self, question: str, answer: bool, step_seconds: float) -> bool:
         """Through files, since a collective of ours could meet one of the script's."""
-        ranks = range(self.orders.size)
+        ranks, seconds = range(self.orders.size), _LAG_SECONDS + 3 * step_seconds
         self.channel.post(f"{self.rank}.{question}", answer)
-        if answer:
-            wait_until(lambda: self.channel.has_all(question, ranks), _PATIENCE_SECONDS)
-        return sum(self.channel.gather(question, ranks, bool).values()) == len(ranks)
+        if not wait_until(lambda: self.channel.has_all(question, ranks), seconds):
+            self.stop(f"rank {self.rank} had taken all its steps, and another didn't follow")
+        return all(self.channel.gather(question, ranks, bool).values())
 
     def wait_for_the_end(self) -> NoReturn:
         """Leaving now could cut off a peer's last collective. No ``finally`` gets to save."""

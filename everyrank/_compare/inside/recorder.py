@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -57,9 +58,11 @@ class Recorder:
         self.shaker = Shaker(self.orders.shake) if self.orders.shake else None
         self.epochs, self.schedulers = Epochs(), Schedulers()
         shared = FolderChannel(process.channel.folder.parent)
-        self._rates = (self.orders.follows and shared.read(RATES, list[dict[str, float]])) or []
+        rates = shared.read(RATES, list[dict[str, float]]) if self.orders.follows else None
+        self._rates = rates or []
         self._own_rates: list[Any] = []
         self._cut_at = 0
+        self._began = 0.0
         self.has_begun, self.calls, self.pid = False, 0, os.getpid()
         self._taken: Counter[int] = Counter()
         self._thread = threading.local()
@@ -120,7 +123,7 @@ class Recorder:
             for module in model.modules():
                 for name, buffer in module.named_buffers(recurse=False):
                     self._first_buffers.setdefault((id(module), name), sketch(buffer))
-        self.has_begun = True
+        self.has_begun, self._began = True, self._began or time.monotonic()
         if isinstance(model, nn.parallel.DistributedDataParallel):
             self.step.last_ddp_call = "sync" if model.require_backward_grad_sync else "no_sync"
         inputs = list(_tensors_in([args, kwargs]))
@@ -255,15 +258,15 @@ class Recorder:
         self.chance.look("")
         step.after = {n: sketch(p) for n, p in self.models.parameters() if n in step.gradients}
         self.process.channel.post(f"{self.process.rank}.step{self.calls}", step)
-        self.calls += 1
+        self.calls = self.facts.calls = self.calls + 1
         self._follow_epochs()
+        self._post_facts()
         if not self._cut_at and min(self._taken.values(), default=0) == self.orders.steps:
             self._after_last_step()
         elif self._cut_at and self.epochs.in_next_epoch:
             self._finish(NEXT_EPOCH)
         elif self._cut_at and self.calls == self._cut_at + _MOST_AFTER_CUT:
             self._finish(ENOUGH)
-        self._post_facts()
 
     # The end
 
@@ -275,7 +278,9 @@ class Recorder:
 
     def _after_last_step(self) -> None:
         """The port goes on into its second epoch, if it is still in its first."""
-        if self.orders.follows or not self.process.all_agree("cut", self.epochs.in_first_epoch):
+        step_seconds = (time.monotonic() - self._began) / self.orders.steps if self._began else 0
+        wanted = self.epochs.in_first_epoch and not self.orders.follows
+        if not self.process.all_agree("cut", wanted, step_seconds):
             self._finish(ENOUGH)
         self.facts.ending, self._cut_at = CUT, self.calls
         self._post_facts()

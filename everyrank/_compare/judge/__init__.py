@@ -41,6 +41,7 @@ def _findings(pair: Pair) -> Iterator[Verdict | None]:
 def _at_step(pair: Pair, index: int) -> Iterator[Verdict | None]:
     yield habits.padded_evaluation(pair, index)
     yield batches.overflows(pair, index)
+    yield ranks.skipped_step(pair.ranks, index)
     yield batches.copies(pair, index)
     yield ranks.repeated_epoch(pair.ranks, index)
     yield ranks.uneven_gradients(pair.ranks, index)

@@ -15,8 +15,8 @@ _TO_JOIN = {
 
 
 def unwrapped(facts: Facts) -> str:
-    if facts.grouped:
-        return "Neither DDP nor FSDP wraps the model."
+    if facts.grouped:  # Accelerate may form a group, and still take each process for the only one.
+        return f"Neither DDP nor FSDP wraps the model. {_TO_JOIN.get(facts.framework, '')}".strip()
     cure = _TO_JOIN.get(facts.framework, "Call init_process_group, and wrap the model in DDP.")
     return f"The processes never formed a group, so each trains alone. {cure}"
 
@@ -41,14 +41,15 @@ def same_data(rank: Rank) -> str:
 
 def not_averaged(facts: Facts, steps: list[Step]) -> str:
     """``steps`` is the first step, on each rank, at which their gradients differ."""
-    if not facts.grouped:
+    is_wrapped = facts.replicas or facts.sharded
+    if not facts.grouped or (facts.framework and not is_wrapped):
         return unwrapped(facts)
-    if not (facts.replicas or facts.sharded):
+    if not is_wrapped:
         why = "neither DDP nor FSDP wraps the model, and nothing else averages this gradient"
     elif not facts.replicas:
         why = "no fully_shard call covers this parameter, and nothing else averages its gradient"
     elif any(step.last_ddp_call == "no_sync" for step in steps):
-        why = "the last forward pass before the optimizer's step ran under no_sync(). Keep it out"
+        why = "the step's last forward pass ran under no_sync(), which is only for earlier ones"
     elif not all(step.last_ddp_call for step in steps):
         why = "the forward pass went around the wrapper, as ddp.module(x) does. Call the wrapper"
     else:

@@ -15,6 +15,7 @@ def first_fault(ranks: list[Rank], start: int = 0) -> Verdict | None:
 
     def findings() -> Iterator[Verdict | None]:
         for index in range(start, min(len(_all(rank)) for rank in ranks)):
+            yield skipped_step(ranks, index)
             yield uneven_gradients(ranks, index)
             yield schedules(ranks, index)
             yield drift(ranks, index)
@@ -36,6 +37,26 @@ def _all(rank: Rank) -> list[Step]:
 
 def _at(ranks: list[Rank], index: int) -> list[Step]:
     return [_all(rank)[index] for rank in ranks]
+
+
+def skipped_step(ranks: list[Rank], index: int) -> Verdict | None:
+    """A rank has more forward passes in this step than its peers, and fewer steps in all."""
+    steps, most = _at(ranks, index), max(rank.facts.calls for rank in ranks)
+    usual = min(len(step.inputs) for step in steps)
+    behind = [
+        number
+        for number, rank in enumerate(ranks)
+        if rank.facts.calls < most and 0 < 2 * usual <= len(steps[number].inputs)
+    ]
+    if not behind:
+        return None
+    return Verdict(
+        DIFFERENT,
+        f"{steps[0].when()}, only some ranks step the optimizer",
+        f"The step is left out on {name_ranks(behind)}.",
+        "A condition of each rank's own decides it, such as a check of its loss. All-reduce that.",
+        "silent_bugs",
+    )
 
 
 def uneven_gradients(ranks: list[Rank], index: int) -> Verdict | None:

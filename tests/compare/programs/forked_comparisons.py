@@ -48,6 +48,8 @@ class Forked(multiprocessing.get_context("fork").Process):
         sys.stdout.reconfigure(line_buffering=True)
         tempfile.tempdir = None
         torch.set_num_threads(1)
+        if "rank_1_skips" in self.words:  # This one is known to wait in vain.
+            inside._LAG_SECONDS = 1.0
         inside.at_start()
         attach()
         inside.after_torch()
