@@ -70,7 +70,8 @@ def _store(listener: socket.socket) -> Iterator[object]:
     from everyrank.accelerator import uses_libuv
 
     store = dist.TCPStore(
-        *listener.getsockname(),
+        "127.0.0.1",
+        listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),

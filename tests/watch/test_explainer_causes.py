@@ -257,6 +257,35 @@ def test_the_cause_is_named(program, phrases, tmp_path):
     assert [phrase for phrase in phrases if phrase not in text] == [] and "Join" not in cause, text
 
 
+@pytest.mark.parametrize("step_without", [0, 2])
+def test_a_rank_with_no_image_is_told_to_run_the_tower_on_a_dummy(step_without):
+    class Model(nn.Module):
+        def __init__(self, cured):
+            super().__init__()
+            self.tower, self.text, self.cured = nn.Linear(4, 4), nn.Linear(4, 2), cured
+
+        def forward(self, x, image):
+            if image is not None:
+                x = x + self.tower(image)
+            elif self.cured:
+                x = x + self.tower(torch.zeros(4)) * 0
+            return self.text(x) * 2
+
+    def train(cured):
+        model = Model(cured)
+        for module in (model.tower, model.text, model):
+            fully_shard(module)
+        for step in range(3):
+            image = None if (step, dist.get_rank()) == (step_without, 1) else torch.ones(4)
+            model(torch.ones(4), image).sum().backward()
+
+    with pytest.raises(DeadlockError) as caught:
+        launch(train, False, device="cpu", timeout=60)
+    text = " ".join(str(caught.value).split())
+    assert "`if image is not None`" in text and "dummy input, and add the output times zero" in text
+    launch(train, True, device="cpu", timeout=60)
+
+
 def test_a_tensor_with_gaps_is_refused_and_other_layouts_still_run():
     def dense():
         table = torch.arange(6.0).view(2, 3)

@@ -35,7 +35,7 @@ def attach(at_start: Mapping[str, str] | None = None) -> None:
         hooks.install(hooks.ledger)
         hooks.on_default_group = _on_default_group
         _joining = joining = Joining(at_start or dict(os.environ))
-        hooks.on_step = lambda: joining.say_if_alone("has taken an optimizer step")
+        hooks.on_step = lambda: joining.at_step(_watcher.ledger if _watcher else None)
         atexit.register(_at_exit)  # The program's own handlers come later, and so run earlier.
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_forget)

@@ -12,6 +12,7 @@ from everyrank._torch import rendezvous, source
 from everyrank._watch import hooks
 from everyrank._watch.inside.settings import inherited
 from everyrank._watch.judge.wording import fill
+from everyrank._watch.ledger import Ledger
 from everyrank._watch.monitor import THREAD_NAME
 from everyrank._watch.sites import other_threads, stack_of
 from everyrank.accelerator import find_place
@@ -26,7 +27,7 @@ class Joining:
         self.at_start = at_start
         self.alone_among = _size_if_rank_0()
         """The job's size, until this process joins or has said that it hasn't."""
-        self.connected = False
+        self.connected = self.has_stepped = False
         self.timer: threading.Timer | None = None
         rendezvous.around_connecting(self._connect)
 
@@ -42,20 +43,20 @@ class Joining:
 
     def say_if_alone(self, when: str) -> None:
         size, self.alone_among = self.alone_among, 0
-        if size < 2 or (settings := inherited()) is None or settings.guest:
-            return
-        text = (
-            f"The {size} processes that were started together never joined: rank 0 {when} without "
-            "a process group. So each works by itself, and they may overwrite each other's files. "
-        )
-        if "accelerate" in sys.modules:
-            text += (
-                "Where it finds no GPU, Accelerate joins them only if you set ACCELERATE_USE_CPU=1 "
-                "(for the Trainer, use_cpu=True)."
+        cure = "Call torch.distributed.init_process_group() at the script's start."
+        _say_apart(size, f"rank 0 {when} without a process group", cure)
+
+    def at_step(self, book: Ledger | None) -> None:
+        """On the CPU, Accelerate makes a group, and then takes each process for the only one."""
+        is_first, self.has_stepped = not self.has_stepped, True
+        if book is None:
+            self.say_if_alone("has taken an optimizer step")
+        elif is_first and book.rank == 0 and not book.begun:
+            _say_apart(
+                book.world_size,
+                "rank 0 has taken an optimizer step, and has not yet used its process group",
+                "Unless they are meant to communicate only later, wrap the model in DDP.",
             )
-        else:
-            text += "Call torch.distributed.init_process_group() at the script's start."
-        hooks.say(fill(text))
 
     def _connect(
         self,
@@ -116,6 +117,21 @@ class Joining:
                 "address is not its machine's, or a firewall is in the way."
             )
         hooks.say(fill(f"Rank {rank} has waited for {seconds:g} s at {address}, {why}"))
+
+
+def _say_apart(size: int, evidence: str, cure: str) -> None:
+    if size < 2 or (settings := inherited()) is None or settings.guest:
+        return
+    if "accelerate" in sys.modules:
+        cure = (
+            "Where it finds no GPU, Accelerate joins them only if you set ACCELERATE_USE_CPU=1 "
+            "(for the Trainer, use_cpu=True)."
+        )
+    text = (
+        f"The {size} processes that were started together never joined: {evidence}. So each works "
+        f"by itself, and they may overwrite each other's files. {cure}"
+    )
+    hooks.say(fill(text))
 
 
 def _size_if_rank_0() -> int:

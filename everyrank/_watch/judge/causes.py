@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from everyrank._torch import source
 from everyrank._watch.judge.analysis import Fault, States, calls_at, core
-from everyrank._watch.judge.divergence import Cause, of_divergence
+from everyrank._watch.judge.divergence import DUMMY_INPUT, Cause, of_divergence
 from everyrank._watch.judge.phrases import name_ranks
 from everyrank._watch.records import ANY_RANK, Op, Site
 
@@ -97,7 +97,7 @@ def _of_terms(calls: Collection[Op]) -> str | None:
     if forms == {("all_gather", True)} and len(subjects - {None}) > 1:
         return (
             "the ranks run different FSDP units, whose weights would be mixed. All ranks must run "
-            "the same modules in the same order, or those modules must be one unit."
+            f"the same modules in the same order. {DUMMY_INPUT}"
         )
     if forms in ({("reduce_scatter", True)}, {("all_reduce", True)}) and len(subjects) > 1:
         return (

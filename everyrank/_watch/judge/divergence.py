@@ -19,6 +19,10 @@ _ALONE = (
     "DDP's forward pass broadcasts buffers such as BatchNorm's, and once the order of its buckets. "
     "To evaluate on one rank, call ddp.module."
 )
+DUMMY_INPUT = (
+    "A rank that has nothing for a module, such as no image for a vision tower, can run it on a "
+    "dummy input, and add the output times zero to its result."
+)
 # What to do about a call that some ranks make alone, by the part of PyTorch that made it.
 ADVICE = {
     source.DDP_BUFFERS: _ALONE,
@@ -30,7 +34,7 @@ ADVICE = {
     source.DTENSOR: "Some uses of a sharded tensor communicate, as full_tensor() does. Make them "
     "on every rank, then use the result on one.",
     source.FSDP: "So the ranks made different passes through an FSDP model. Each pass gathers "
-    "parameters from all ranks, so all must run the same modules equally often.",
+    f"parameters from all ranks, so all must run the same modules equally often. {DUMMY_INPUT}",
 }
 
 
@@ -141,9 +145,12 @@ def _skipped(one: _Side, other: _Side) -> Cause | None:
     if not (reasons := [held for held in own if held.guard.kind != "leave"]):
         return None
     what = "the backward pass" if _through(one.op) == source.DDP_BACKWARD else "the call"
+    advice = "Skip it on all ranks or on none: let them decide together, by all-reducing a flag."
+    if _through(one.op) == source.FSDP and one.op.name == "all_gather":
+        advice += f" {DUMMY_INPUT}"
     return Cause(
         f"{name_ranks(other.ranks)} skipped {what} at {_line(one.op)}, through {_listed(reasons)}. "
-        "Skip it on all ranks or on none: let them decide together, by all-reducing a flag.",
+        f"{advice}",
         other.ranks,
     )
 

@@ -1,5 +1,7 @@
 """Each library's own way to train, first as it is meant and then with one rank-0-only call."""
 
+import os
+
 import accelerate
 import deepspeed
 import lightning
@@ -93,3 +95,14 @@ def add(program, faulty):
 
 for program in (with_accelerate, with_trainer, with_lightning, with_deepspeed):
     add(program, False), add(program, True)
+
+
+@job()
+def accelerate_without_its_cpu_flag(rank):
+    os.environ.update(ACCELERATE_USE_CPU="0", CUDA_VISIBLE_DEVICES="")
+    accelerator, model = accelerate.Accelerator(), nn.Linear(2, 2)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    for _ in range(2):
+        accelerator.backward(model(torch.ones(2)).sum())
+        optimizer.step()
+    print("processes", accelerator.num_processes)
