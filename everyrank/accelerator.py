@@ -11,6 +11,7 @@ and ``join_group`` binds the device and connects. Only the names in ``__all__`` 
 
 import contextlib
 import functools
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -423,6 +424,9 @@ def join_group(
             "Slurm shows each task only its own GPU. If NCCL then fails, as with 'invalid device "
             "ordinal', add --gpu-bind=none to srun."
         )
+    # DDP would import this later. Its default arguments would then hold on to our group, whose
+    # threads would outlive destroy_process_group, and now and then abort the process as it exits.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group(
         setup.backend,
         store=store,

@@ -9,6 +9,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group's threads alive at exit.
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -43,5 +44,5 @@ def train(device: torch.device) -> None:
 
 if __name__ == "__main__":
     train(setup())
-    dist.barrier()  # A rank that exits straight after an all-reduce can abort on its way out.
+    dist.barrier()  # No rank leaves while another still needs it.
     dist.destroy_process_group()

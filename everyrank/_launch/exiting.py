@@ -22,7 +22,7 @@ from typing import Any
 from everyrank._watch.monitor import THREAD_NAME
 
 # Their objects write nothing when they go, and may be what the other ranks still talk through.
-_STILL_NEEDED = ("everyrank", "torch")
+_STILL_NEEDED = ("everyrank", "multiprocessing", "torch")
 
 
 def begin() -> None:

@@ -20,10 +20,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# Its functions' default arguments are whichever group exists when it is imported, as DDP does
-# lazily. Later launches would be given that destroyed group.
-import torch.distributed.nn
-
 from everyrank import accelerator
 from everyrank._launch import explained
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exception

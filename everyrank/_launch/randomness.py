@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 
 def reseed() -> None:
     """Real ranks start from different states, and a lesson that forgot to seed must show it."""
     random.seed()
-    np.random.set_bit_generator(np.random.MT19937())
+    mtrand.set_bit_generator(np.random.MT19937())
     torch.default_generator.seed()
 
 
@@ -19,12 +20,12 @@ def reseed() -> None:
 def own_random_state() -> Iterator[None]:
     """Start as a fresh rank does, and give the caller's generators back as they were."""
     python, pytorch = random.getstate(), torch.get_rng_state()
-    bits, numpy = np.random.get_bit_generator(), np.random.get_state(legacy=False)
+    bits, numpy = mtrand.get_bit_generator(), np.random.get_state(legacy=False)
     reseed()
     try:
         yield
     finally:
         random.setstate(python)
-        np.random.set_bit_generator(bits)
+        mtrand.set_bit_generator(bits)
         np.random.set_state(numpy)
         torch.set_rng_state(pytorch)

@@ -1,7 +1,10 @@
 """What a rank wrote is on the disk afterwards, as after any program's exit."""
 
+import contextlib
 import ctypes
 import gzip
+import io
+import multiprocessing
 import sys
 import zipfile
 
@@ -68,6 +71,17 @@ def test_open_files_and_native_output_are_complete(start_method, folder, capsys)
     launch(write, world_size=1)
     check_complete(folder)
     assert capsys.readouterr().out == "from C\n"
+
+
+def test_a_pipe_is_left_to_the_thread_that_closes_it():
+    def hold():
+        sys.pipe = multiprocessing.Pipe()
+        for end in sys.pipe:
+            end._close = lambda: print("closed twice", file=sys.stderr)
+
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        launch(hold, world_size=1)
+    assert errors.getvalue() == ""
 
 
 def test_closing_a_session_completes_them_too(folder):

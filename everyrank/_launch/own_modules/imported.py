@@ -114,7 +114,7 @@ def _record(name: str, module: ModuleType, file: str, source: bytes, is_late: bo
 def _slot(home: str, owner: Any, target: Target) -> Slot:
     """Follow the target for as long as its way leads through objects that are taken apart."""
     key, *rest = target
-    value = parts(owner).get(key)
+    value: Any = parts(owner).get(key)
     if rest and issubclass(type(value), ModuleType) and value.__name__ in records:
         return _slot(value.__name__, value, tuple(rest))
     if rest and next(Outliner(records).walk((home, key), value))[2]:

@@ -58,7 +58,7 @@ class Outliner:
 
     def of_modules(self, names: Iterable[str], wanted: Collection[str]) -> dict[Address, Entry]:
         """Outline those that are wanted. The others only claim the objects that they share."""
-        entries = {}
+        entries: dict[Address, Entry] = {}
         for name in names:
             found = list(self.walk((name,), sys.modules[name]))
             if name in wanted:
