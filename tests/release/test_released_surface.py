@@ -6,10 +6,22 @@ from pathlib import Path
 import pytest
 from released_surface import breaks, describe, parameters
 
+# Changes since the release. Each has its upgrade step in CHANGELOG.md.
+ANNOUNCED = {
+    "everyrank.check": {
+        "parameters": [
+            "positional or keyword test",
+            "variadic positional args",
+            "keyword-only world_size=(2, 3)",
+        ]
+    },
+}
+
 
 def test_the_released_surface_has_only_grown(monkeypatch):
     monkeypatch.setenv("EVERYRANK_DEVICE", "cpu")
     released = json.loads(Path(__file__).with_name("surface.json").read_text())
+    released |= ANNOUNCED
     assert not (problems := breaks(released, describe())), "\n".join(problems)
 
 
