@@ -8,7 +8,7 @@ from everyrank._doctor.machine import why_unwritable
 from everyrank._doctor.report import Report
 from everyrank._launch.client import uses_fork
 
-_NAMES = "CACHE CIFAR10 COMPARE DEVICE FIGURES SHARE_DEVICES START_METHOD WATCH"
+_NAMES = "CACHE CIFAR10 COMPARE DEVICE FIGURES SHARE_DEVICES START_METHOD WATCH WATCH_RANK"
 OWN = tuple(f"EVERYRANK_{name}" for name in _NAMES.split())
 
 

@@ -238,12 +238,14 @@ def test_a_setting_beside_a_derived_value_is_carried_or_named(order, module):
         ("class C:\n    def __init__(self):\n        self.a = os.getpid()\nA = C()", {("A",)}),
         ("if __name__ == '__main__':\n    A = dist.get_rank()", set()),
         ("from other import ELSEWHERE as A\nB = other.ELSEWHERE", {("A",), ("B",)}),
+        ("import my.other as o\nA = o.ELSEWHERE\nB = my.other.ELSEWHERE", {("A",), ("B",)}),
+        ("from third import ELSEWHERE as A\nB = third.ELSEWHERE", set()),
     ],
 )
 def test_which_variables_are_derived_from_the_rank(source, targets):
     tracer = Tracer()
-    tracer.targets(b"ELSEWHERE = os.getenv('LOCAL_RANK')")
-    assert tracer.targets(source.encode()) == targets
+    tracer.targets("my.other", "my", b"ELSEWHERE = os.getenv('LOCAL_RANK')")
+    assert tracer.targets("it", "", source.encode()) == targets
 
 
 def test_ranks_run_the_version_that_the_caller_imported(start_method, write, module, tmp_path):

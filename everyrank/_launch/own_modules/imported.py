@@ -102,7 +102,7 @@ def _python() -> str:
 
 
 def _record(name: str, module: ModuleType, file: str, source: bytes, is_late: bool) -> None:
-    targets = tracer.targets(source)
+    targets = tracer.targets(name, module.__package__ or "", source)
     text = Text(file, source, next(_versions), bool(targets))
     record = records[name] = Record(module, text, set(), [], is_late)
     held = Outliner(records).walk((name,), module)

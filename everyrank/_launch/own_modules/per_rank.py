@@ -25,31 +25,36 @@ Target = tuple[Any, ...]
 
 class Tracer:
     def __init__(self) -> None:
-        self.exported: set[str] = set()
-        """The derived names of the modules so far, which later ones may import."""
+        self.exported: dict[str, set[str]] = {}
+        """The derived names of the modules so far, by the last part of each module's name."""
         self.attributes: set[str] = set()
         """The keywords and attributes to which they give a derived value, on whatever object."""
 
-    def targets(self, source: bytes) -> set[Target]:
-        if not any(word.encode() in source for word in _QUESTIONS | self.exported):
+    def targets(self, module: str, package: str, source: bytes) -> set[Target]:
+        if not any(word.encode() in source for word in _QUESTIONS.union(*self.exported.values())):
             return set()
         self.derived: set[str] = set()
         self.found: set[Target] = set()
         with warnings.catch_warnings(action="ignore"):  # The import has given them.
             tree = ast.parse(source)
+        self.package = package
+        self.aliases = {n.asname: n.name for n in ast.walk(tree) if isinstance(n, ast.alias)}
         for statement in tree.body:
             self._trace(statement)
         if self.derived:
             self._trace_attributes(tree)
-        self.exported |= self.derived
+            self.exported.setdefault(module.rpartition(".")[2], set()).update(self.derived)
         return self.found
+
+    def _derived_in(self, module: str) -> set[str]:
+        return self.exported.get(self.aliases.get(module, module).rpartition(".")[2], set())
 
     def _trace(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.ImportFrom(names=names):
+            case ast.ImportFrom(module, names):
+                derived = self._derived_in(module or self.package)
                 for each in names:
-                    brought = self.exported if each.name == "*" else {each.name} & self.exported
-                    for name in brought:
+                    for name in derived if each.name == "*" else {each.name} & derived:
                         self._add((each.asname or name,))
             case ast.If(test=ast.Compare(left=ast.Name("__name__"), ops=[ast.Eq()])):
                 pass
@@ -114,8 +119,11 @@ class Tracer:
             match node:
                 case ast.Name(name, ast.Load()) if name in self.derived or name in _QUESTIONS:
                     return True
-                case ast.Attribute(_, name) if name in self.exported or name in _QUESTIONS:
+                case ast.Attribute(_, name) if name in _QUESTIONS:
                     return True
+                case ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner), name):
+                    if name in self._derived_in(owner):
+                        return True
                 case ast.Constant(str(text)) if text.partition(":")[0] in _QUESTIONS:
                     return True
         return False
