@@ -1,9 +1,9 @@
 """Generate the records of a large hung job: tensor-parallel groups of 8, and data parallelism."""
 
-from everyrank._watch.inside.folder import Records
-from everyrank._watch.ledger import remembered
-from everyrank._watch.packing import pack
-from everyrank._watch.records import Frame, Guard, Op, Series, Site, State, Terms, as_ranks
+from everyrank._guard.packing import pack
+from everyrank._guard.saved import Records
+from everyrank._trace.call_log import remembered
+from everyrank._trace.records import Frame, Guard, Op, Series, Site, State, Terms, as_ranks
 
 
 def _site(line: int, text: str, *guards: Guard) -> Site:

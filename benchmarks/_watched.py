@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from everyrank._watch import sampler
+from everyrank._trace import sampler
 
 PAIRS, STEPS = 40, 6
 

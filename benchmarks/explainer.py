@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import DeadlockError, launch
-from everyrank._watch import hooks
+from everyrank._trace import hooks
 from everyrank.cifar import LeNet
 
 PAIRS = 80
@@ -44,13 +44,13 @@ def ms_per_step(name: str) -> dict[bool, list[float]]:
     make, shape, steps = MODELS[name]
     model, batch = DistributedDataParallel(make()), torch.randn(shape)
     optimizer = torch.optim.AdamW(model.parameters())
-    ledger = hooks.ledger
+    call_log = hooks.call_log
     times: dict[bool, list[float]] = {True: [], False: []}
     for turn in range(PAIRS):  # In both orders, so that drift cancels.
         for watched in (turn % 2 == 0, turn % 2 == 1):
             hooks.remove()
             if watched:
-                hooks.install(ledger)
+                hooks.install(call_log)
             for step in range(-1, steps):
                 if step == 0:
                     began = time.perf_counter()
@@ -80,17 +80,17 @@ def us_per_call(one_core: bool, calls: int = 500) -> dict[str, list[float]]:
         core = min(os.sched_getaffinity(0))
         for thread in psutil.Process().threads():
             os.sched_setaffinity(thread.id, [core])
-    x, ledger = torch.ones(4), hooks.ledger
+    x, call_log = torch.ones(4), hooks.call_log
     times: dict[str, list[float]] = {}
     for _ in range(40):
-        for name, book in {
+        for name, log in {
             "bare": None,
             "hooks that do nothing": None,
-            "explained": ledger,
+            "explained": call_log,
         }.items():
             hooks.remove()
             if name != "bare":
-                hooks.install(book)
+                hooks.install(log)
             began = time.process_time()
             for _ in range(calls):
                 dist.all_reduce(x)

@@ -14,7 +14,7 @@ from pathlib import Path
 from _large_job import hung_job
 from _report import machine, spread
 
-from everyrank._watch.inside import folder
+from everyrank._guard import saved as folder
 
 EVERYRANK = [sys.executable, "-m", "everyrank"]
 

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from everyrank._errors import DeadlockError, RankError
+from everyrank._base.errors import DeadlockError, RankError
 
 if TYPE_CHECKING:
     from everyrank._exercises import check
     from everyrank._launch.api import launch
     from everyrank._launch.session import Session
-    from everyrank._plan.api import plan
-    from everyrank._watch.timeline import Event, Timeline, record, span
+    from everyrank._tools.plan.api import plan
+    from everyrank._trace.timeline import Event, Timeline, record, span
     from everyrank.accelerator import current_device, init_distributed
 
 __all__ = [
@@ -31,16 +31,16 @@ __all__ = [
 # Importing torch takes seconds, and can fail. Whatever needs it is loaded on first use, so that
 # the launch server and the command line can start without it.
 _LAZY = {
-    "Event": "_watch.timeline",
+    "Event": "_trace.timeline",
     "Session": "_launch.session",
-    "Timeline": "_watch.timeline",
+    "Timeline": "_trace.timeline",
     "check": "_exercises",
     "current_device": "accelerator",
     "init_distributed": "accelerator",
     "launch": "_launch.api",
-    "plan": "_plan.api",
-    "record": "_watch.timeline",
-    "span": "_watch.timeline",
+    "plan": "_tools.plan.api",
+    "record": "_trace.timeline",
+    "span": "_trace.timeline",
 }
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from everyrank._errors import DeadlockError, RankError
+from everyrank._base.errors import DeadlockError, RankError
+from everyrank._base.lessons import OPEN, SOLVED, WRONG
 from everyrank._launch.api import launch
 from everyrank._launch.limits import checked_world_size
-from everyrank._lessons import OPEN, SOLVED, WRONG
 
 _PATIENCE_SECONDS = 120
 _UNTOUCHED = ("NotImplementedError", "")

@@ -13,8 +13,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from everyrank._launch.processes import kill_rank, loopback_interface
-from everyrank._lessons import ROOT
+from everyrank._base.launchers import outside_any_job
+from everyrank._base.lessons import ROOT
+from everyrank._launch.processes import kill_rank, on_loopback
 
 __all__ = ["load", "path", "run", "run_together", "show"]
 
@@ -24,9 +25,6 @@ _PROGRAMS = {
     "pytest": ["-m", "pytest", "--color=no"],
     "torchrun": ["-m", "everyrank._launch.torchrun"],
 }
-_OF_A_JOB = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_")
-_OF_A_LAUNCHER = ("TORCHELASTIC_", "PET_", "SLURM_", "OMPI_", "PMI_", "PMIX_", "MPI_LOCAL")
-_OF_A_SCHEDULER = ("PBS_JOBID", "LSB_JOBID")
 
 
 def path(name: str) -> Path:
@@ -136,9 +134,6 @@ class _Command:
 
 
 def _environment(logs: Path) -> dict[str, str]:
-    foreign = _OF_A_JOB + _OF_A_LAUNCHER + _OF_A_SCHEDULER
-    environ = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
-    if interface := loopback_interface():
-        environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    environ = outside_any_job(os.environ) | on_loopback()
     # Without PET_LOG_DIR, which is its --log-dir, torchrun leaves a folder behind at every run.
     return environ | {"PYTHONIOENCODING": "utf-8", "PET_LOG_DIR": str(logs)}

@@ -28,7 +28,7 @@ from everyrank._launch.cells import in_notebook
 from everyrank._launch.output import displays
 
 if TYPE_CHECKING:
-    from everyrank._watch.timeline import Timeline
+    from everyrank._trace.timeline import Timeline
 
 __all__ = [
     "draw_placement",

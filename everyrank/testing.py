@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from everyrank._errors import DeadlockError, RankError
+from everyrank._base.errors import DeadlockError, RankError
+from everyrank._base.launchers import launcher
 from everyrank._launch import terminal
 from everyrank._torch.versions import prepare_torch
 
@@ -113,16 +114,17 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
     """
     import torch
 
-    from everyrank.accelerator import decide
-
     prepare_torch()
     device_type = request.param
     if device_type == "accelerator":
-        # This raises if EVERYRANK_DEVICE asks for an accelerator that isn't here.
-        device_type = decide(None).device.type
+        found = torch.accelerator.current_accelerator(check_available=True)
+        # A test with no group can use an accelerator that has no collectives, such as MPS.
+        device_type = os.environ.get("EVERYRANK_DEVICE") or str(found or "cpu")
         if device_type == "cpu":
             asked = os.environ.get("EVERYRANK_DEVICE")
             _skip(f"EVERYRANK_DEVICE={asked}" if asked else "this machine has no accelerator")
+        if torch.device(device_type).type != str(found):
+            _fail(f"EVERYRANK_DEVICE={device_type} was asked for, but this machine has none.")
     chosen = torch.device(device_type)
     _skip_unless_capable(request.node, chosen.type)  # Before other fixtures put work on it.
     return chosen
@@ -131,12 +133,13 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
 def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
     import torch
 
-    from everyrank.accelerator import Place, collective_backend, decide, shares_devices
+    from everyrank._launch.devices import decide, shares_devices
+    from everyrank.accelerator import Place, collective_backend
 
     prepare_torch()
     ranks, wanted, oldest = (_marker(item, name) for name in _MARKERS)
     size = ranks[0] if ranks else 1
-    device_type = device_type or decide(Place(0, size, 0, size) if ranks else None).device.type
+    device_type = device_type or decide(Place(0, size, 0, size)).device.type
     backend = collective_backend(device_type)
     if device_type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -145,7 +148,7 @@ def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
             _skip(f"needs {needed} {device_type} device(s), and this machine has {count}")
     elif wanted:
         _skip(f"needs {wanted} accelerator device(s), and is on the CPU")
-    if size > 1 and backend is None:
+    if ranks and backend is None:
         _skip(f"this build of PyTorch has no backend for collectives on {device_type}")
     if oldest and backend == "nccl" and (found := torch.cuda.nccl.version()[:3]) < oldest:
         _skip(f"needs nccl {'.'.join(map(str, oldest))}, and found {'.'.join(map(str, found))}")
@@ -174,7 +177,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if (place := find_place()) is not None:
         _fail(
             f"A test marked ranks starts its own, but this is rank {place.rank} of a job already. "
-            f"Run pytest without {place.launcher}, and with RANK and WORLD_SIZE unset."
+            f"Run pytest without {launcher()}, and with RANK and WORLD_SIZE unset."
         )
 
 

@@ -11,16 +11,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from everyrank._base.launchers import outside_any_job
 from everyrank._launch.processes import loopback_interface
 
 ROOT = Path(__file__).parents[1]
-_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
-_JOB_VARIABLES += ("PMI_", "MPI_LOCAL", "PBS_JOBID", "LSB_JOBID")
 
 
 def _environment():
     """No launcher's variables, the CPU, and loopback, wherever the tests run."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
+    kept = outside_any_job(os.environ)
     return kept | {"EVERYRANK_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": loopback_interface()}
 
 

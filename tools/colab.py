@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 PINS = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / ".ci/colab.txt").read_text()))
 _MODULES = ("IPython", "ipykernel", "psutil")

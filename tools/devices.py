@@ -2,12 +2,13 @@
 
 import torch
 
-from everyrank.accelerator import collective_backend, decide
+from everyrank._launch.devices import ALONE, decide
+from everyrank.accelerator import collective_backend
 
 
 def accelerator() -> str | None:
     """Return the type of accelerator that a launch may use, if there is one."""
-    chosen = decide(None).device.type
+    chosen = decide(ALONE).device.type
     return None if chosen == "cpu" else chosen
 
 
@@ -15,9 +16,7 @@ def describe() -> str:
     cpu = f"device cpu, backend {collective_backend('cpu')}"
     if (kind := accelerator()) is None:
         used = cpu
-    elif (backend := collective_backend(kind)) is None:
-        used = f"device {kind} outside a group; in one, {cpu}"
     else:
-        count = torch.accelerator.device_count()
+        count, backend = torch.accelerator.device_count(), collective_backend(kind)
         used = f"device {kind}, backend {backend} for up to {count} rank(s); for more, {cpu}"
     return f"torch {torch.__version__}: {used}"

@@ -25,7 +25,7 @@ from sphinx.config import Config
 from sphinx.errors import ConfigError
 from sphinx.util.docutils import SphinxDirective
 
-from everyrank._lessons import Lesson, all_lessons
+from everyrank._base.lessons import Lesson, all_lessons
 from tools.welcome import guides
 
 # .github/workflows/ci.yml pushes this folder of docs/ to this branch.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from everyrank._lessons import OPEN, SOLVED, WRONG, LessonError
+from everyrank._base.lessons import OPEN, SOLVED, WRONG, LessonError
 
 SOLUTION, MISTAKE = "Solution", "A plausible wrong answer"
 WRONG_ANSWERS = Path("tests/lessons/wrong_answers")

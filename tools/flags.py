@@ -14,7 +14,7 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 # What is typed, and so must be set as code: Sphinx would turn a flag's hyphens into a dash.
 _CODE = re.compile(r"`([^`]+)`|((?<![\w-])--[a-z][\w-]*|\b[A-Za-z]+_\w+|\b(?:RANK|ARGS)\b)")

@@ -23,7 +23,7 @@ from sphinx.errors import ConfigError
 from sphinx.util.docutils import ReferenceRole
 
 from everyrank import figures
-from everyrank._lessons import Lesson, LessonError, all_lessons
+from everyrank._base.lessons import Lesson, LessonError, all_lessons
 from tools import ENVIRONMENT, downloads
 
 _HEADER = "GALLERY_HEADER.rst"

@@ -21,7 +21,7 @@ from sphinx.util.docutils import docutils_namespace
 from sphinx.util.nodes import split_explicit_title
 from sphinx_gallery import py_source_parser
 
-from everyrank._lessons import (
+from everyrank._base.lessons import (
     PAGES,
     WELCOME,
     Lesson,

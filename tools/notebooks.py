@@ -24,7 +24,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbformat import NotebookNode, v4
 
-from everyrank._lessons import ROOT, WELCOME, Lesson, LessonError, all_lessons, find_lesson
+from everyrank._base.lessons import ROOT, WELCOME, Lesson, LessonError, all_lessons, find_lesson
 from tools import ENVIRONMENT, METADATA, pages
 from tools.exercises import trials, wrong_answers
 from tools.markdown import cells

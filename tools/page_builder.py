@@ -15,7 +15,7 @@ from sphinx.builders.dummy import DummyBuilder
 from sphinx.environment import BuildEnvironment
 from sphinx.util.docutils import ReferenceRole, SphinxDirective
 
-from everyrank._lessons import PAGES, WELCOME, LessonError, find_lesson
+from everyrank._base.lessons import PAGES, WELCOME, LessonError, find_lesson
 from tools.markdown import Writer, code_span, escape
 
 _WIDTH = 88  # A longer signature gets a line for each parameter.

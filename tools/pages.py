@@ -15,7 +15,7 @@ from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import docutils_namespace, patch_docutils
 
-from everyrank._lessons import PAGES, ROOT, WELCOME, LessonError
+from everyrank._base.lessons import PAGES, ROOT, WELCOME, LessonError
 from tools import METADATA
 from tools.page_builder import PageBuilder
 from tools.welcome import welcome

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nbformat
 
-from everyrank._lessons import PAGES, WELCOME, LessonError, all_lessons, first_heading
+from everyrank._base.lessons import PAGES, WELCOME, LessonError, all_lessons, first_heading
 
 _INTRODUCTION = """\
 # Welcome to everyrank

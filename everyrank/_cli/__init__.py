@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from everyrank._errors import working_folder
+from everyrank._base.errors import working_folder
 from everyrank._torch.versions import OldTorchError
 
 _COMMANDS = {

@@ -7,10 +7,9 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from everyrank._errors import NoRoomError
+from everyrank._base.errors import NoRoomError
+from everyrank._base.launchers import size_variable
 from everyrank._launch.limits import check_room
-
-_JOB_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +25,10 @@ def rank_count(text: str) -> int:
         check_room(int(text), fork=False)
     except NoRoomError as error:
         raise argparse.ArgumentTypeError(f"{text} {error.problem}") from None
-    for name in _JOB_SIZES:
-        if os.environ.get(name, "1") not in ("", "1"):
-            raise argparse.ArgumentTypeError(
-                f"a launcher has started the ranks already ({name} is set). Leave --nproc out"
-            )
+    if name := size_variable():
+        raise argparse.ArgumentTypeError(
+            f"a launcher has started the ranks already ({name} is set). Leave --nproc out"
+        )
     return int(text)
 
 

@@ -8,11 +8,11 @@ import textwrap
 import traceback
 from collections.abc import Sequence
 
+from everyrank._base.phrases import printable
 from everyrank._cli._scripts import add_script, command_of, python, rank_count
-from everyrank._compare.api import Question, compare
-from everyrank._compare.records import UNKNOWN, Verdict
-from everyrank._compare.runs import Script
-from everyrank._watch.judge.phrases import printable
+from everyrank._tools.compare.api import Question, compare
+from everyrank._tools.compare.records import UNKNOWN, Verdict
+from everyrank._tools.compare.runs import Script
 
 _MOST_STEPS = 1000
 

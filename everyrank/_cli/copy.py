@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank._lessons import PAGES, ROOT, WELCOME, all_lessons
+from everyrank._base.lessons import PAGES, ROOT, WELCOME, all_lessons
 
 _NOTEBOOKS = ROOT / "notebooks"
 _LINK = re.compile(rb"\]\((?!/)([\w./-]+)[#)]")

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank._doctor import examine
-from everyrank._doctor.course import examine_course
-from everyrank._doctor.course.results import why_unsavable
-from everyrank._lessons import LessonError
+from everyrank._base.lessons import LessonError
+from everyrank._tools.doctor import examine
+from everyrank._tools.doctor.course import examine_course
+from everyrank._tools.doctor.course.results import why_unsavable
 
 
 def main(argv: Sequence[str]) -> int:

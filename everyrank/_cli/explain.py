@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from everyrank._watch.dumps.files import DumpError, read_folder
-from everyrank._watch.dumps.waits import follow
-from everyrank._watch.dumps.wording import explain
-from everyrank._watch.inside import folder as watched
-from everyrank._watch.judge.phrases import printable
+from everyrank._base.errors import DumpError
+from everyrank._base.phrases import printable
+from everyrank._guard import saved
+from everyrank._tools.explain.files import read_folder
+from everyrank._tools.explain.waits import follow
+from everyrank._tools.explain.wording import explain
 
 _FORMAT_VERSION = 1
 
@@ -44,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _of_records(folder: Path) -> dict[str, Any] | None:
-    if (found := watched.explain(folder)) is None:
+    if (found := saved.explain(folder)) is None:
         return None
     finding, states, size = found
     return {

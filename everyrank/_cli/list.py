@@ -4,7 +4,7 @@ import argparse
 import itertools
 from collections.abc import Sequence
 
-from everyrank._lessons import all_lessons, first_heading
+from everyrank._base.lessons import all_lessons, first_heading
 
 
 def main(argv: Sequence[str]) -> int:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from everyrank._errors import RankError
-from everyrank._plan.request import (
+from everyrank._base.errors import RankError
+from everyrank._tools.plan.request import (
     MOST_DEVICES,
     OPTIMIZERS,
     PRECISIONS,

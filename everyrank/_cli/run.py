@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from everyrank._base.lessons import LessonError, find_lesson
 from everyrank._cli._scripts import become
-from everyrank._lessons import LessonError, find_lesson
 from everyrank._torch.versions import OldTorchError, too_old
 
 

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from everyrank._cli._scripts import add_script, become, command_of, rank_count
-from everyrank._watch.inside.folder import foreign_file
-from everyrank._watch.inside.settings import Settings
+from everyrank._guard.saved import foreign_file
+from everyrank._guard.settings import Settings
+from everyrank._tools.watch import watching
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -54,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
     if not 0 < args.stall < math.inf:
         parser.error(f"--stall must be a positive number of seconds, not {args.stall:g}")
     out = None if args.out is None else _prepared(parser, args.out)
-    environ = Settings(out, args.keep_running, args.stall).added_to(os.environ)
+    environ = watching(os.environ, Settings(out, args.keep_running, args.stall))
     if args.nproc is None:
         return become(command, environ)
     from everyrank._launch.scripts import run_ranks

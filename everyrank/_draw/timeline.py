@@ -14,7 +14,7 @@ from matplotlib.text import Text
 from everyrank._draw.colors import rank_color, tint
 
 if TYPE_CHECKING:
-    from everyrank._watch.timeline import Event, Timeline
+    from everyrank._trace.timeline import Event, Timeline
 
 _FILLS = [("0.25", ""), ("0.8", ""), ("white", "////"), ("0.55", ""), ("white", "xxxx"), ("w", "")]
 _TINTS = (0.3, 0.7, 0.12, 0.5)
@@ -55,7 +55,7 @@ def draw_timeline(ax: Axes, timeline: "Timeline", *, during: str | None = None) 
     Spans whose names differ only in a final number share a shade. A name that doesn't fit its bar
     is left out.
     """
-    from everyrank._watch.events import lanes
+    from everyrank._trace.events import lanes
 
     calls = timeline.collectives(during=during)
     spans = [event for event in timeline.spans(during=during) if event.name != during]

@@ -14,15 +14,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from everyrank._base.channel import FolderChannel
+from everyrank._base.launchers import size_variable
 from everyrank._launch.disk import lay_spares
 from everyrank._launch.processes import APART, kill_rank
 from everyrank._launch.server import python_command
 from everyrank._launch.surroundings import inherited
-from everyrank._watch.channel import FolderChannel
 
 # Libraries read such variables once, when they load, so a change needs a new server.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "ATEN_", "LD_", "GLOG_", "EVERYRANK_START")
-_OF_A_JOB = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_NUM_TASKS")
 
 
 def start_method() -> str:
@@ -140,7 +140,7 @@ def idle_ranks() -> int:
 
 def start_early() -> None:
     """Let the server import torch while the caller does, unless that is a rank or a worker."""
-    in_a_job = any(name in os.environ for name in _OF_A_JOB)
+    in_a_job = "RANK" in os.environ or size_variable()
     with contextlib.suppress(OSError, ValueError):  # A launch would report it.
         if uses_fork() and not (_client or in_a_job or multiprocessing.parent_process()):
             connect()

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from everyrank._base.channel import FolderChannel, wait_until
 from everyrank._launch.failures import is_ours
 from everyrank._launch.terminal import Answer, Prompt
-from everyrank._watch.channel import FolderChannel, wait_until
 
 _NO_TERMINAL = (
     "The debugger needs a terminal or a notebook to read commands from, and there is none. Run "

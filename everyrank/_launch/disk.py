@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from everyrank._watch.channel import FolderChannel
+from everyrank._base.channel import FolderChannel
 
 _SPARES, _SPARE_BYTES = 8, 64 << 10
 _LEAST_FREE = 256 << 10

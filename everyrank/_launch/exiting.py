@@ -19,7 +19,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from everyrank._watch.monitor import THREAD_NAME
+from everyrank._trace.sites import THREAD_NAME
 
 # Their objects write nothing when they go, and may be what the other ranks still talk through.
 _STILL_NEEDED = ("everyrank", "multiprocessing", "torch")

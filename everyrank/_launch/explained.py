@@ -9,22 +9,22 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
-from everyrank._watch import hooks
-from everyrank._watch.channel import StoreChannel, wait_until
-from everyrank._watch.inside import ending
-from everyrank._watch.inside.link import own_connection
-from everyrank._watch.inside.settings import Settings
-from everyrank._watch.inside.watcher import Watcher
-from everyrank._watch.judge import Finding, explain_fault, find_fault
-from everyrank._watch.ledger import Ledger
-from everyrank._watch.packing import gather_states
-from everyrank._watch.referee import deadlock_error
+from everyrank._base.channel import StoreChannel, wait_until
+from everyrank._guard import ending
+from everyrank._guard.inside import Watcher
+from everyrank._guard.link import own_connection
+from everyrank._guard.outside import deadlock_error
+from everyrank._guard.packing import gather_states
+from everyrank._guard.settings import Settings
+from everyrank._hangs import Finding, explain_fault, find_fault
+from everyrank._trace import hooks
+from everyrank._trace.call_log import CallLog
 
 _WAKING_SECONDS = 5.0
 
 
-def watch(ledger: Ledger, channel: StoreChannel) -> Watcher:
-    return Watcher(lambda: own_connection(channel.store), ledger, Settings(), _wake)
+def watch(call_log: CallLog, channel: StoreChannel) -> Watcher:
+    return Watcher(lambda: own_connection(channel.store), call_log, Settings(), _wake)
 
 
 def judge_the_end(channel: StoreChannel, world_size: int) -> None:
@@ -45,14 +45,14 @@ def close_connections(groups: Iterable[dist.ProcessGroup]) -> None:
 
 
 def _wake(watcher: Watcher, verdict: Finding) -> None:
-    book = watcher.ledger
-    if watcher.desk.has_left:
+    log = watcher.call_log
+    if watcher.responder.has_left:
         return
-    if hooks.ledger is book:
-        hooks.ledger = None
-    book.release(deadlock_error(verdict))
+    if hooks.call_log is log:
+        hooks.call_log = None
+    log.release(deadlock_error(verdict))
     close_connections(hooks.groups())
-    if not wait_until(lambda: not book.waiting, _WAKING_SECONDS):
+    if not wait_until(lambda: not log.waiting, _WAKING_SECONDS):
         # Nothing interrupts new_group, which waits in the store.
-        hooks.say(f"{verdict.text}\n\nRank {book.rank} can't be woken, so its process ends here.")
+        hooks.say(f"{verdict.text}\n\nRank {log.rank} can't be woken, so its process ends here.")
         os._exit(1)

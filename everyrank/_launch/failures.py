@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType, TracebackType
 
-from everyrank._errors import RankError, follows_from_a_peer
-from everyrank._watch import sites
+from everyrank._base.errors import RankError, follows_from_a_peer
+from everyrank._trace import sites
 
 _MACHINERY = (os.path.dirname(__file__), sites.__file__)
 

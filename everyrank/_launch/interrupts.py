@@ -11,20 +11,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from everyrank._watch.channel import Channel, wait_until
-from everyrank._watch.ledger import Ledger
-from everyrank._watch.monitor import THREAD_NAME
-from everyrank._watch.records import Op, Series
+from everyrank._base.channel import Channel, wait_until
+from everyrank._trace.call_log import CallLog
+from everyrank._trace.records import Op, Series
+from everyrank._trace.sites import THREAD_NAME
 
 PATIENCE_SECONDS = 5.0
 
 
 class Interrupter:
-    def __init__(self, ledger: Ledger, channel: Callable[[], Channel]) -> None:
-        self.ledger, self.channel = ledger, channel
+    def __init__(self, call_log: CallLog, channel: Callable[[], Channel]) -> None:
+        self.call_log, self.channel = call_log, channel
         self.running, self.absent = False, set[int]()
         self.limits: dict[Series, int] | None = None
-        ledger.gate = self._gate
+        call_log.gate = self._gate
         signal.signal(signal.SIGINT, self._raise)
         threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
 
@@ -48,7 +48,7 @@ class Interrupter:
                 "on all ranks."
             )
         limits = self.limits
-        return limits is None or self.ledger.counts.get(op.series, 0) < limits.get(op.series, 0)
+        return limits is None or self.call_log.counts.get(op.series, 0) < limits.get(op.series, 0)
 
     def _run(self) -> None:
         answered = None
@@ -59,25 +59,25 @@ class Interrupter:
                 self._interrupt(channel)
 
     def _interrupt(self, channel: Channel) -> None:
-        book, ranks = self.ledger, range(self.ledger.world_size)
-        with book.lock:
+        log, ranks = self.call_log, range(self.call_log.world_size)
+        with log.lock:
             self.limits = {}
-            counts = list(book.counts.items())
-        channel.post(f"{book.rank}.counts", counts)
+            counts = list(log.counts.items())
+        channel.post(f"{log.rank}.counts", counts)
         wait_until(lambda: channel.has_all("counts", ranks), PATIENCE_SECONDS)
         limits: dict[Series, int] = {}
         for theirs in channel.gather("counts", ranks, list[tuple[Series, int]]).values():
             for series, count in theirs:
-                if book.rank in series.ranks:
+                if log.rank in series.ranks:
                     limits[series] = max(count, limits.get(series, 0))
         self.limits = limits
 
         def is_level() -> bool:
-            return all(book.counts.get(s, 0) >= n for s, n in limits.items()) and not book.waiting
+            return all(log.counts.get(s, 0) >= n for s, n in limits.items()) and not log.waiting
 
         if wait_until(lambda: not self.running or is_level(), PATIENCE_SECONDS) and self.running:
             if hasattr(signal, "pthread_kill"):  # This also ends a sleep.
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             else:
                 _thread.interrupt_main()
-        channel.post(f"{book.rank}.interrupted")
+        channel.post(f"{log.rank}.interrupted")

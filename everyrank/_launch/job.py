@@ -8,7 +8,7 @@ file                 written by  holds
 ===================  ==========  ===================================================
 ``spec``             caller      a pickled ``Spec``
 ``wanted`` *         caller      nothing: who takes it starts the job, or cancels it
-``store, board``     ranks       where they meet, and compare their operations
+``store, calls``     ranks       where they meet, and compare their operations
 ``N.out, N.err``     rank N      what it prints
 ``N.crash``          rank N      its stack, after a fatal signal
 ``N.pid, N.exit`` *  server      the rank's process id, and its exit code
@@ -19,7 +19,7 @@ file                 written by  holds
 ``X.asked``          a rank      a ``Question`` about those, which ``X.told`` answers
 ``K/request`` *      caller      a ``Request``
 ``K/N.result``       rank N      its return value, or its exception
-``K/N.done`` *       rank N      its part of a timeline, if any, once it has returned
+``K/N.done`` *       rank N      its ``Recording``, if any, once it has returned
 ``K/N.failed`` *     rank N      a ``Failure``
 ``K/prompt`` *       a rank      its debugger's ``Prompt``, while it holds ``K/turn``
 ``K/answer`` *       caller      an ``Answer``
@@ -28,14 +28,15 @@ file                 written by  holds
 ``N.bell`` *         rank N      a port, on which a datagram wakes it for the next call
 ===================  ==========  ===================================================
 
-The explainer's monitors and its referee use each call's channel too.
+The explainer's monitors and its guard use each call's channel too.
 """
 
 from dataclasses import dataclass, field
 
+from everyrank._launch.devices import Setup
 from everyrank._launch.output.logs import Setting
 from everyrank._launch.surroundings import Surroundings
-from everyrank.accelerator import Place, Setup
+from everyrank.accelerator import Place
 
 
 @dataclass(frozen=True)

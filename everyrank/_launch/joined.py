@@ -21,20 +21,22 @@ import torch
 import torch.distributed as dist
 
 from everyrank import accelerator
-from everyrank._launch import explained
+from everyrank._base.channel import StoreChannel, wait_until
+from everyrank._base.launchers import launcher
+from everyrank._guard import settings
+from everyrank._guard.outside import deadlock_error
+from everyrank._hangs import Finding
+from everyrank._launch import explained, patches
+from everyrank._launch.devices import decide, say_once, shares_devices
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exception
 from everyrank._launch.randomness import own_random_state
 from everyrank._launch.shipping import Call, load_peers_call, load_result, save_call, save_result
-from everyrank._watch import hooks
-from everyrank._watch.channel import StoreChannel, wait_until
-from everyrank._watch.inside import settings
-from everyrank._watch.judge import Finding
-from everyrank._watch.ledger import Ledger
-from everyrank._watch.referee import deadlock_error
-from everyrank._watch.sampler import Sampler
-from everyrank._watch.sites import run_program
-from everyrank._watch.timeline import add_events, add_paces, is_recording, take_events
-from everyrank.accelerator import Place, decide, fresh_store, join_group, say_once
+from everyrank._trace import hooks
+from everyrank._trace.call_log import CallLog
+from everyrank._trace.recorder import Recorder
+from everyrank._trace.sites import run_program
+from everyrank._trace.timeline import add_recordings, is_recording
+from everyrank.accelerator import Place, join_group, meet
 
 _SIZE_FLAGS = {"torchrun": "--nproc-per-node", "srun": "--ntasks", "mpirun": "-n"}
 
@@ -50,7 +52,7 @@ def launch_joined(
     if world_size > place.world_size:
         raise ValueError(
             f"launch was asked for {world_size} ranks, but this job has {place.world_size}. Run "
-            f"`{place.launcher} {_SIZE_FLAGS[place.launcher]} {world_size} {sys.argv[0]}`, "
+            f"`{launcher()} {_SIZE_FLAGS[launcher()]} {world_size} {sys.argv[0]}`, "
             f"or pass world_size={place.world_size}."
         )
     if dist.is_initialized():
@@ -59,7 +61,7 @@ def launch_joined(
     part = place._replace(world_size=world_size, local_size=min(place.local_size, world_size))
     setup = decide(part, device)
     environ = setup.environ
-    if accelerator.shares_devices():
+    if shares_devices():
         # NCCL reads its variables once, and a later launch on more ranks may need them.
         with contextlib.suppress(RuntimeError, ValueError):
             environ = decide(place, device).environ | environ
@@ -67,9 +69,10 @@ def launch_joined(
         say_once(setup.note)
     if place.rank == 0 and world_size < place.world_size:
         say_once(f"This launch uses {world_size} of the job's {place.world_size} ranks.")
-    before, work, after, reports = (fresh_store(place) for _ in range(4))
+    store = meet(place, "cpu")
+    before, work, after, reports = (dist.PrefixStore(str(part), store) for part in range(4))
     # Calls and results travel on the CPU, where they take no accelerator's memory.
-    channel, courier = StoreChannel(reports), decide(place, "cpu")
+    channel, courier = StoreChannel(reports), torch.device("cpu")
     with contextlib.ExitStack() as stack:
         stack.enter_context(_variables({settings.VARIABLE: ""}))  # This has its own explainer.
         # Each new default group wraps the hook, to put one more "[rank0]: " before a traceback.
@@ -82,8 +85,7 @@ def launch_joined(
         if place.rank < world_size:
             try:
                 with _as_whole_job(environ, work):
-                    accelerator.check_same_device(part, setup, work)
-                    join_group(part, setup, fresh_store(part), timeout)
+                    join_group(part, setup.device, meet(part, setup.device.type), timeout)
                     result = _run(sent, channel if explain else None, stack)
             except (Exception, SystemExit) as raised:
                 error = raised
@@ -99,12 +101,12 @@ def launch_joined(
 @contextlib.contextmanager
 def _as_whole_job(environ: dict[str, str], store: dist.Store) -> Iterator[None]:
     """Make a launch look like the whole job, to the environment and to ``init_distributed``."""
-    outer, accelerator.stores = accelerator.stores, accelerator.parts_of(store)
+    undo = patches.meet_at(store)
     try:
         with _variables(environ):
             yield
     finally:
-        accelerator.stores = outer
+        undo()
 
 
 @contextlib.contextmanager
@@ -206,33 +208,31 @@ def _rank_0s(call: Call) -> tuple[bytes, str]:
 def _run(sent: bytes, channel: StoreChannel | None, until: contextlib.ExitStack) -> bytes:
     """With a channel, the call is explained, and this rank answers questions ``until`` later."""
     call, buffer = load_peers_call(io.BytesIO(sent)), io.BytesIO()
-    ledger, outer = Ledger(dist.get_rank(), dist.get_world_size()), hooks.ledger
-    watcher = sampler = None
+    call_log, outer = CallLog(dist.get_rank(), dist.get_world_size()), hooks.call_log
+    watcher = recorder = None
     with own_random_state(), contextlib.ExitStack() as stack:
         if channel:
-            until.callback((watcher := explained.watch(ledger, channel)).close)
+            until.callback((watcher := explained.watch(call_log, channel)).close)
         if is_recording():
-            ledger.recorded = []
-            stack.callback((sampler := Sampler(ledger)).stop)
-        if watcher or sampler:
-            hooks.install(ledger)
+            stack.callback((recorder := Recorder(call_log)).stop)
+        if watcher or recorder:
+            hooks.install(call_log)
             stack.callback(lambda: hooks.install(outer) if outer else hooks.remove())
         result = run_program(call.fn, *call.args)
     if watcher:
         watcher.report_return()
-    with ledger.lock:
-        ledger.pending.clear()  # A handle keeps its group alive.
+    with call_log.lock:
+        call_log.pending.clear()  # A handle keeps its group alive.
     save_result(result, buffer, ())
-    return pickle.dumps((buffer.getvalue(), take_events(ledger), sampler and sampler.pace()))
+    return pickle.dumps((buffer.getvalue(), recorder and recorder.recording()))
 
 
 def _share(result: bytes, world_size: int) -> list[Any]:
     results: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(results, result)
     loaded = [pickle.loads(data) for data in results[:world_size]]
-    add_events([event for _, events, _ in loaded for event in events])
-    add_paces({rank: pace for rank, (*_, pace) in enumerate(loaded) if pace}, world_size)
-    return [load_result(io.BytesIO(saved), ()) for saved, *_ in loaded]
+    add_recordings({rank: own for rank, (_, own) in enumerate(loaded) if own}, world_size)
+    return [load_result(io.BytesIO(saved), ()) for saved, _ in loaded]
 
 
 def _leave() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from everyrank._errors import NoRoomError
+from everyrank._base.errors import NoRoomError
 
 MAX_WORLD_SIZE = 128
 

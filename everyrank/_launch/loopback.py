@@ -12,7 +12,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from everyrank.accelerator import LOOPBACK, uses_libuv
+from everyrank.accelerator import uses_libuv
+
+_LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def confine_stores() -> None:
@@ -33,7 +35,7 @@ def confine_stores() -> None:
         *rest: Any,
         **options: Any,
     ) -> None:
-        if is_master and host_name in LOOPBACK and options.get("master_listen_fd") is None:
+        if is_master and host_name in _LOOPBACK and options.get("master_listen_fd") is None:
             with contextlib.suppress(OSError):  # TCPStore shares that port, or reports it as taken.
                 listener = socket.create_server(("127.0.0.1", port), backlog=4096)
                 port = listener.getsockname()[1]

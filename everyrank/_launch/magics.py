@@ -13,13 +13,13 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
-from everyrank._errors import DeadlockError, RankError
+from everyrank._base.errors import DeadlockError, RankError
+from everyrank._base.phrases import name_ranks
 from everyrank._launch import agreement, namespace
 from everyrank._launch.cells import needs_a_kernel, without_traceback
 from everyrank._launch.namespace import Shown
 from everyrank._launch.session import Session
 from everyrank._launch.shipping import Call
-from everyrank._watch.judge.phrases import name_ranks
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,9 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import torch.distributed as dist
 
-from everyrank._imports import wrap
-from everyrank.accelerator import say_once
+from everyrank import accelerator
+from everyrank._base.imports import wrap
+from everyrank._launch.devices import say_once
+
+
+def meet_at(store: dist.Store) -> Callable[[], None]:
+    """Let a launched function make one group after another. Return what undoes that."""
+    before = accelerator.open_store
+    accelerator.open_store = lambda place, timeout: store
+    return lambda: setattr(accelerator, "open_store", before)
 
 
 def send_definitions_to_workers() -> None:

@@ -59,6 +59,12 @@ def kill_rank(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
+def on_loopback() -> dict[str, str]:
+    """Without these, the backends listen on whatever address the host's name resolves to."""
+    interface = loopback_interface()
+    return {f"{backend}_SOCKET_IFNAME": interface for backend in ("GLOO", "NCCL") if interface}
+
+
 @functools.cache
 def loopback_interface() -> str | None:
     for name, addresses in psutil.net_if_addrs().items():

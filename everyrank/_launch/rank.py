@@ -21,7 +21,10 @@ import torch
 import torch.distributed as dist
 
 from everyrank import accelerator
-from everyrank._imports import after_import
+from everyrank._base.channel import FolderChannel
+from everyrank._base.imports import after_import
+from everyrank._guard.matching import Matcher
+from everyrank._guard.monitor import Monitor
 from everyrank._launch import exiting, patches, shipping
 from everyrank._launch.debugger import Debugger
 from everyrank._launch.disk import post_anyway
@@ -35,14 +38,10 @@ from everyrank._launch.processes import is_alive, kill_rank
 from everyrank._launch.randomness import reseed
 from everyrank._launch.shipping import load_call, save_result
 from everyrank._torch.versions import prepare_torch
-from everyrank._watch import hooks
-from everyrank._watch.board import Board
-from everyrank._watch.channel import FolderChannel
-from everyrank._watch.ledger import Ledger
-from everyrank._watch.monitor import THREAD_NAME, Monitor
-from everyrank._watch.sampler import Sampler
-from everyrank._watch.sites import run_program
-from everyrank._watch.timeline import take_events
+from everyrank._trace import hooks
+from everyrank._trace.call_log import CallLog
+from everyrank._trace.recorder import Recorder
+from everyrank._trace.sites import THREAD_NAME, run_program
 
 prepare_torch()
 
@@ -71,6 +70,7 @@ class Rank:
         self.debugger = Debugger(rank, lambda: self.channel)
         self.interrupter: Interrupter | None = None
         self.monitor: Monitor | None = None
+        self.recorder: Recorder | None = None
         self.bell: socket.socket | None = None
         self.reusable = False
 
@@ -99,7 +99,7 @@ class Rank:
         self.monitor.stop(wait=True)
         hooks.remove()
         os.close(self.send.descriptor)
-        return self.reusable and not self.ledger.unfinished()
+        return self.reusable and not self.call_log.unfinished()
 
     def _report(self, error: BaseException) -> None:
         earlier = len(self.channel.gather("failed", range(self.size), Failure))
@@ -137,11 +137,12 @@ class Rank:
         exiting.begin()
         sys.meta_path.insert(0, self.mirror)
         os.environ.update(setup.environ | setup.mask)
-        accelerator.stores = accelerator.parts_of(dist.FileStore(str(self.folder / "store"), -1))
+        store = dist.FileStore(str(self.folder / "store"), -1)
+        patches.meet_at(store)
         timeout = _WHILE_DEBUGGING if spec.explain and spec.has_terminal else None
-        accelerator.join_group(place, setup, accelerator.fresh_store(place), timeout)
-        board = Board(self.folder / "board", self.rank, self.size) if spec.explain else None
-        self.ledger = Ledger(self.rank, self.size, board)
+        accelerator.join_group(place, setup.device, dist.PrefixStore("first", store), timeout)
+        matcher = Matcher(self.folder / "calls", self.rank, self.size) if spec.explain else None
+        self.call_log = CallLog(self.rank, self.size, matcher)
         self._connect_to_reader(spec, setup.device.type)
         if spec.lives:
             self._live()
@@ -160,39 +161,43 @@ class Rank:
     def _live(self) -> None:
         sys.modules["__main__"] = types.ModuleType("__main__")
         shipping.received = {}
-        self.interrupter = Interrupter(self.ledger, lambda: self.channel)
+        self.interrupter = Interrupter(self.call_log, lambda: self.channel)
         self.bell = socket.socket(type=socket.SOCK_DGRAM)
         self.bell.bind(("127.0.0.1", 0))
         FolderChannel(self.folder).post(f"{self.rank}.bell", self.bell.getsockname()[1])
 
     def _answer(self) -> Request:
-        request, ledger = self.channel.read("request", Request), self.ledger
+        request, call_log = self.channel.read("request", Request), self.call_log
         assert request is not None
         self.loggers.follow(request.loggers)
-        ledger.recorded = [] if request.record else None
-        if ledger.board or request.record:
-            hooks.install(ledger)
+        if call_log.matcher or request.record:
+            hooks.install(call_log)
         else:
             hooks.remove()
         # Even without hooks, it can say where the rank is.
-        self.monitor = Monitor(ledger, self.channel)
+        self.monitor = Monitor(call_log, self.channel)
         self.definitions = []
-        if self.rank in request.absent:
-            self._save(None)
-        else:
-            self._run(request)
-        if request.last:
-            self.reusable = exiting.finish(self.folder)
+        self.recorder = None
+        try:
+            if self.rank in request.absent:
+                self._save(None)
+            else:
+                self._run(request)
+            if request.last:
+                self.reusable = exiting.finish(self.folder)
+        finally:
+            if self.recorder:
+                self.recorder.stop()
         flush_output()
         self.monitor.report_return()
-        self.channel.post(f"{self.rank}.done", take_events(ledger))
+        self.channel.post(f"{self.rank}.done", self.recorder and self.recorder.recording())
         return request
 
     def _run(self, request: Request) -> None:
         with self.mirror.preparing(pickle.loads((self.channel.folder / "texts").read_bytes())):
             call = load_call(self.channel.folder / "call")
         self.definitions = call.definitions
-        sampler = Sampler(self.ledger) if request.record else None
+        self.recorder = Recorder(self.call_log) if request.record else None
         try:
             with (
                 self.interrupter.during(request.absent)
@@ -201,12 +206,8 @@ class Rank:
             ):
                 result = run_program(call.fn, *call.args)
         finally:
-            if sampler:
-                sampler.stop()
             displays.show_open_figures()
         self._save(result)
-        if sampler:
-            self.channel.post(f"{self.rank}.pace", sampler.pace())
 
     def _save(self, value: object) -> None:
         save_result(value, self.channel.folder / f"{self.rank}.result", self.definitions)

@@ -26,14 +26,14 @@ from typing import IO, Any
 import psutil
 import torch
 
-from everyrank._imports import wrap
+from everyrank._base.channel import FolderChannel
+from everyrank._base.imports import wrap
 from everyrank._launch.heap import Heap
 from everyrank._launch.preload import preload
 from everyrank._launch.processes import Afterwards
 from everyrank._launch.rank import Rank, end_with, redirect_output
 from everyrank._launch.surroundings import inherited
 from everyrank._torch import native
-from everyrank._watch.channel import FolderChannel
 
 _variables_set: list[Any] = []
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
+from everyrank._base.phrases import name_ranks
 from everyrank._launch.failures import describe_exit
-from everyrank._launch.processes import loopback_interface
-from everyrank._watch.judge.phrases import name_ranks
+from everyrank._launch.processes import on_loopback
 
 # After one rank has failed, the others get this long to say what they saw of it.
 _GRACE_SECONDS = 6.0
@@ -82,11 +82,7 @@ def _store(listener: socket.socket) -> Iterator[object]:
 
 def _defaults(size: int) -> dict[str, str]:
     threads = max(1, (psutil.cpu_count(logical=False) or 1) // size)
-    interface = loopback_interface()
-    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ()
-    return {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | dict.fromkeys(
-        names, interface or ""
-    )
+    return {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | on_loopback()
 
 
 def _as_torchrun(size: int, port: int) -> dict[str, str]:

@@ -26,10 +26,10 @@ from typing import Any
 
 import psutil
 
+from everyrank._base.channel import FolderChannel, wait_until
 from everyrank._launch.disk import post_anyway
 from everyrank._launch.preload import preload
 from everyrank._launch.processes import APART, Afterwards, is_alive, kill_rank, use_large_pages
-from everyrank._watch.channel import FolderChannel, wait_until
 
 IDLE_SECONDS = 600
 _PAUSE_SECONDS = 2
@@ -46,7 +46,7 @@ def python_command(module: str, *args: object) -> list[str]:
 def prepare_to_fork() -> None:
     preload()
     with contextlib.suppress(ImportError):
-        importlib.import_module("everyrank._watch.hooks").install()
+        importlib.import_module("everyrank._trace.hooks").install()
     importlib.invalidate_caches()  # Ranks must find modules that are written from now on.
 
 

@@ -13,7 +13,7 @@ from everyrank._launch import namespace
 from everyrank._launch.limits import checked_world_size
 from everyrank._launch.shipping import Call
 from everyrank._launch.supervisor import Supervisor
-from everyrank._watch.timeline import record_launches_only
+from everyrank._trace.timeline import record_launches_only
 from everyrank.accelerator import as_timedelta, find_place
 
 

@@ -31,7 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 from everyrank._launch.cells import RankShell, cell_name, shell
 from everyrank._launch.shards import ShardError, reduce_distributed
 from everyrank._launch.surroundings import process_wide
-from everyrank._watch.sites import file_names
+from everyrank._trace.sites import file_names
 
 Reducer = Callable[[cloudpickle.Pickler, Any], Any]
 """Gives what ``__reduce__`` would for an object, or None to leave it to cloudpickle."""

@@ -14,9 +14,13 @@ from typing import Any, Self
 
 import torch
 
+from everyrank._base.channel import FolderChannel, polling
+from everyrank._guard import settings
+from everyrank._guard.outside import OutsideGuard
 from everyrank._launch import disk, shipping, terminal
 from everyrank._launch.cells import in_notebook, name_cells, without_traceback
 from everyrank._launch.client import connect, idle_ranks, uses_fork
+from everyrank._launch.devices import decide, say_once
 from everyrank._launch.failures import CAUSE_SECONDS, Failure, describe_exit
 from everyrank._launch.interrupts import PATIENCE_SECONDS
 from everyrank._launch.job import Request, Spec
@@ -26,15 +30,12 @@ from everyrank._launch.output.bars import Bars, can_redraw
 from everyrank._launch.output.relay import Relay
 from everyrank._launch.own_modules.changes import Answerer
 from everyrank._launch.own_modules.imported import watch_imports
-from everyrank._launch.processes import loopback_interface
+from everyrank._launch.processes import on_loopback
 from everyrank._launch.shipping import Call, load_result, save_call
 from everyrank._launch.surroundings import Surroundings
-from everyrank._watch.channel import FolderChannel, polling
-from everyrank._watch.inside import settings
-from everyrank._watch.pace import Pace
-from everyrank._watch.referee import Referee
-from everyrank._watch.timeline import Event, add_events, add_paces, is_recording
-from everyrank.accelerator import Place, decide, say_once
+from everyrank._trace.recorder import Recording
+from everyrank._trace.timeline import add_recordings, is_recording
+from everyrank.accelerator import Place
 
 watch_imports()
 
@@ -111,18 +112,18 @@ class Supervisor:
             check_room(len(self.ranks), uses_fork(), size, idle_ranks())
             (self.folder / "spec").write_bytes(pickle.dumps(self.spec))
         seconds = timeout.total_seconds() if timeout else None
-        referee = Referee(channel, len(self.ranks), self.spec.explain, seconds)
+        guard = OutsideGuard(channel, len(self.ranks), self.spec.explain, seconds)
         error: BaseException | None = None
         self.last = last and not self.spec.lives
         self.level, earlier, self.raised = False, self.raised, None
         try:
             self._request(channel, Request(is_recording(), last, logs.settings(), list(absent)))
-            error = self._supervise(call, channel, referee)
+            error = self._supervise(call, channel, guard)
             if self.raised and (debug or terminal.wants_post_mortem()):
                 self.post_mortem()
         except KeyboardInterrupt as interrupt:
             error, self.raised = interrupt, None
-            where = self._interrupt(channel, referee)
+            where = self._interrupt(channel, guard)
         finally:
             try:
                 if last or not self.level:
@@ -141,9 +142,7 @@ class Supervisor:
             for remark in filter(None, [disk.is_full() and disk.advice(), fate]):
                 error.args = (f"{error}\n\n{remark}",)
             raise error
-        events = channel.gather("done", self.ranks, list[Event]).values()
-        add_events([event for of_rank in events for event in of_rank])
-        add_paces(channel.gather("pace", self.ranks, Pace), len(self.ranks))
+        add_recordings(channel.gather("done", self.ranks, Recording), len(self.ranks))
         try:
             return [_result(call, channel, rank) for rank in self.ranks]
         finally:
@@ -196,7 +195,9 @@ class Supervisor:
         channel.post("answer", terminal.ask(prompt))
         return time.monotonic() - began
 
-    def _supervise(self, call: Call, channel: FolderChannel, referee: Referee) -> Exception | None:
+    def _supervise(
+        self, call: Call, channel: FolderChannel, guard: OutsideGuard
+    ) -> Exception | None:
         """Wait for every rank to return, or else give the error of whatever is to blame."""
         running, first_failure, told = set(self.ranks), math.inf, False
         failures: dict[int, Failure] = {}
@@ -204,7 +205,7 @@ class Supervisor:
             self.client.check_alive()
             if now > CAUSE_SECONDS and disk.is_full():
                 say_once(f"{disk.advice()} Until then, no hang can be explained.")
-            referee.began += self._answer_debugger(channel)
+            guard.began += self._answer_debugger(channel)
             self.modules.serve()
             running -= {rank for rank in running if channel.has(f"{rank}.done")}
             failures |= self._failures(channel, running - failures.keys())
@@ -217,8 +218,8 @@ class Supervisor:
                 if self.spec.lives and all(
                     f.raised and not f.consequence for f in failures.values()
                 ):
-                    stuck = referee.verdict(ended=not busy)
-                    self.level = not (busy or stuck or referee.in_doubt_since)
+                    stuck = guard.verdict(ended=not busy)
+                    self.level = not (busy or stuck or guard.in_doubt_since)
                     if self.level or stuck:
                         return self._blame(cause, call, channel, stuck)
                     if late and not told:
@@ -227,9 +228,9 @@ class Supervisor:
                         print(waiting, file=sys.stderr, flush=True)
                 elif late or not busy or not cause.consequence:
                     return self._blame(cause, call, channel)
-            elif deadlock := referee.verdict(ended=not running):
+            elif deadlock := guard.verdict(ended=not running):
                 return deadlock
-            elif not (running or referee.in_doubt_since):
+            elif not (running or guard.in_doubt_since):
                 break
             for relay in self.relays:
                 relay.pump(set(self.ranks) - running)
@@ -248,11 +249,11 @@ class Supervisor:
             self.raised = channel, cause.rank
         return error
 
-    def _interrupt(self, channel: FolderChannel, referee: Referee) -> str:
+    def _interrupt(self, channel: FolderChannel, guard: OutsideGuard) -> str:
         """Return where the ranks were. Those that live are stopped, in step if that can be done."""
         if not FolderChannel(self.folder).has_all("pid", self.ranks):
             return ""
-        where = referee.whereabouts()
+        where = guard.whereabouts()
         if self.spec.lives:
             channel.post("interrupt")
             for waited in polling():
@@ -261,9 +262,9 @@ class Supervisor:
                     channel.has(f"{rank}.done") or channel.has(f"{rank}.failed")
                     for rank in self.ranks
                 )
-                if referee.verdict(ended=stopped) or waited > PATIENCE_SECONDS:
+                if guard.verdict(ended=stopped) or waited > PATIENCE_SECONDS:
                     break
-                if stopped and not referee.in_doubt_since:
+                if stopped and not guard.in_doubt_since:
                     self.level = True
                     break
         return where
@@ -295,9 +296,7 @@ def _spec(world_size: int, device: str | torch.device | None, explain: bool, liv
         say_once(note)
     outer = ("MASTER_ADDR", "MASTER_PORT", settings.VARIABLE)
     environ = {k: v for k, v in os.environ.items() if k not in outer}
-    # Left alone, the backends listen on whatever address the host name resolves to, if any.
-    if interface := loopback_interface():
-        environ |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    environ |= on_loopback()
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in environ:
         threads = max(1, threads // world_size)

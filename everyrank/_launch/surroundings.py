@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import psutil
 
-from everyrank._errors import working_folder
+from everyrank._base.errors import working_folder
 
 # With one of these, OpenMP pins the thread that asks, whose cores are then not the process's.
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")

@@ -7,7 +7,8 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from everyrank._launch import loopback
-from everyrank.accelerator import decide, uses_libuv
+from everyrank._launch.devices import ALONE, decide
+from everyrank.accelerator import uses_libuv
 
 
 def main() -> None:
@@ -15,7 +16,7 @@ def main() -> None:
     # Left to itself, torchrun sends its ranks to the host's name, which may not resolve.
     args = run.parse_args(["--local-addr=127.0.0.1", *sys.argv[1:]])
     if os.environ.get("EVERYRANK_DEVICE") == "cpu":  # A plain script doesn't read that.
-        os.environ.update(decide(None).mask)
+        os.environ.update(decide(ALONE).mask)
     # As a rule the ranks only connect to torchrun's store, and can run as they are.
     rank_0_serves = os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1"
     if (rank_0_serves or not uses_libuv()) and not (args.no_python or args.run_path):

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from everyrank._imports import wrap
+from everyrank._base.imports import wrap
 
 # In torch.distributed, a function of the same name hides the module.
 _module: Any = importlib.import_module("torch.distributed.rendezvous")

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import IO, Any
 
-from everyrank._errors import working_folder
+from everyrank._base.errors import working_folder
 
 OLDEST = (2, 11)
 _OBJECT_COLLECTIVES = (

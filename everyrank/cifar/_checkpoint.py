@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from everyrank._atomic import remove_partials
+from everyrank._base.atomic import remove_partials
 
 from ._archive import DamagedError, load_verified
 from ._flags import UsageError

@@ -10,19 +10,11 @@ from contextlib import ExitStack, suppress
 import torch
 
 from everyrank import RankError, launch
-from everyrank._errors import NoRoomError
+from everyrank._base.errors import NoRoomError
 from everyrank._launch.client import uses_fork
+from everyrank._launch.devices import ALONE, Setup, decide, say_once
 from everyrank._launch.limits import check_room
-from everyrank.accelerator import (
-    ALONE,
-    Place,
-    Setup,
-    collective_backend,
-    decide,
-    find_place,
-    in_scheduler,
-    say_once,
-)
+from everyrank.accelerator import Place, collective_backend, find_place, in_scheduler
 
 from ._checkpoint import FILE_NAME, Checkpoint, claim, open_checkpoint
 from ._export import as_export
@@ -71,11 +63,6 @@ def main(argv: Sequence[str] | None = None, prog: str = "everyrank cifar") -> in
 def _run(args: argparse.Namespace, stack: ExitStack) -> None:
     place, world_size, setup = _ranks(args.nproc)
     device = setup.device.type
-    if device != "cpu" and not collective_backend(device):
-        raise UsageError(
-            f"the trainer needs collectives, which PyTorch lacks on {device}: unset "
-            "EVERYRANK_DEVICE to train on the CPU"
-        )
     if not place or place.rank == 0:
         _announce_device(setup, world_size, place)  # before the data, which may take minutes
     if place:
@@ -151,9 +138,10 @@ def _load(args: argparse.Namespace) -> Dataset:
 def _announce_device(setup: Setup, ranks: int, place: Place | None) -> None:
     """Nobody should find out after an hour that their GPU was idle."""
     kind = setup.device.type
-    if setup.note is None:
-        if kind != "cpu":
-            print(f"training on {ranks} x {kind}", flush=True)
+    if kind != "cpu" and not setup.is_shared:
+        print(f"training on {ranks} x {kind}", flush=True)
+        return
+    if not setup.note:
         return
     where = "THE CPU" if kind == "cpu" else f"A SHARED {kind.upper()} DEVICE"
     print("=" * 80, f"TRAINING ON {where}", sep="\n", flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from everyrank._atomic import atomic_write
+from everyrank._base.atomic import atomic_write
 
 from ._flags import UsageError
 from ._job import Job, Outcome

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from everyrank._watch.channel import StoreChannel, wait_until
-from everyrank.accelerator import Place, fresh_store
+from everyrank._base.channel import StoreChannel, wait_until
+from everyrank.accelerator import Place, meet
 
 from ._flags import UsageError
 
@@ -19,7 +19,7 @@ _LEAVING_SECONDS = 3.0
 
 def roll_call(place: Place, refusal: str | None = None, checkpoint: Path | None = None) -> None:
     """Raise on every rank if the job must not start. Only rank 0's arguments count."""
-    channel, ranks = StoreChannel(fresh_store(place)), range(place.world_size)
+    channel, ranks = StoreChannel(meet(place, "cpu")), range(place.world_size)
 
     def hear(*keys: str) -> None:
         patience = dist.constants.default_pg_timeout.total_seconds()

@@ -14,10 +14,10 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from everyrank import current_device
-from everyrank._errors import follows_from_a_peer
-from everyrank._watch.channel import StoreChannel
-from everyrank._watch.judge.phrases import name_ranks
-from everyrank._watch.monitor import THREAD_NAME
+from everyrank._base.channel import StoreChannel
+from everyrank._base.errors import follows_from_a_peer
+from everyrank._base.phrases import name_ranks
+from everyrank._trace.sites import THREAD_NAME
 
 _PULSE_SECONDS = 1.0
 # Less than a launch waits for the cause, after one rank has failed because another one left.

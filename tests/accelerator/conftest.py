@@ -8,8 +8,7 @@ from everyrank import accelerator
 
 @pytest.fixture(autouse=True)
 def no_group_is_left(plain_environment, monkeypatch):
-    monkeypatch.setattr(accelerator, "stores", None)
-    accelerator.say_once.cache_clear()
+    monkeypatch.setattr(accelerator, "_kept", [])
     before = dict(os.environ)
     yield
     for name in os.environ.keys() - before.keys():

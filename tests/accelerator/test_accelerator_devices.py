@@ -1,25 +1,17 @@
 """The choice of device and backend. PyTorch's answers are simulated; its tables are real."""
 
+import os
 import runpy
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from everyrank import current_device, examples, init_distributed, launch
-from everyrank.accelerator import (
-    ALONE,
-    Place,
-    Setup,
-    check_same_device,
-    decide,
-    find_place,
-    join_group,
-    say_once,
-)
+from everyrank import accelerator, current_device, examples, init_distributed, launch
+from everyrank._launch.devices import ALONE, Setup, decide, say_once
+from everyrank.accelerator import Place, choose_device, find_place
 from tools import devices
 
 CPU = torch.device("cpu")
@@ -59,13 +51,14 @@ def test_the_local_rank_picks_the_device_and_that_the_backend(machine, kind, bac
     machine(kind, count=4)
     place = {"RANK": "13", "WORLD_SIZE": "16", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
     setup = decide(Place(13, 16, 1, 4), kind if asked else None)
-    assert setup == Setup(torch.device(kind, 1), backend, place, {})
+    assert setup == Setup(torch.device(kind, 1), place, {})
+    assert accelerator.collective_backend(kind) == backend
 
 
-def test_mps_is_for_a_process_with_no_group_or_one_that_asks_for_it(machine):
+def test_mps_has_no_collectives_and_so_is_passed_over(machine):
     machine("mps", count=1)
-    assert decide(None).device == decide(ALONE, "mps").device == torch.device("mps", 0)
-    assert decide(ALONE).device == CPU and "no backend for collectives" in decide(ALONE).note
+    assert current_device() == decide(ALONE).device == CPU
+    assert "no backend for collectives" in decide(ALONE).note
 
 
 @pytest.mark.parametrize(
@@ -81,7 +74,7 @@ def test_mps_is_for_a_process_with_no_group_or_one_that_asks_for_it(machine):
 )
 def test_a_gpu_is_used_only_if_the_build_has_kernels_for_it(machine, chip, kernels, runs):
     machine("cuda", count=1, chip=chip, kernels=kernels)
-    assert (decide(ALONE).device.type, decide(None).device.type) == (["cpu", "cuda"][runs],) * 2
+    assert decide(ALONE).device.type == ["cpu", "cuda"][runs]
 
 
 def test_ranks_that_share_take_turns_at_the_devices_and_pose_as_machines(machine, monkeypatch):
@@ -92,13 +85,7 @@ def test_ranks_that_share_take_turns_at_the_devices_and_pose_as_machines(machine
     assert len({setup.environ["NCCL_HOSTID"] for setup in setups}) == 5
     assert setups[0].environ["NCCL_SOCKET_IFNAME"] == "lo"
     assert "NCCL_SOCKET_IFNAME" not in decide(Place(0, 10, 0, 5)).environ
-    assert decide(SECOND_OF_TWO) == (
-        torch.device("cuda", 1),
-        "nccl",
-        SECOND_OF_TWO.variables(),
-        {},
-        None,
-    )
+    assert decide(SECOND_OF_TWO) == Setup(torch.device("cuda", 1), SECOND_OF_TWO.variables(), {})
     assert decide(Place(0, 8, 0, 8)).device.type == "cuda"
     with pytest.raises(RuntimeError, match=r"9 ranks can't share 2 cuda .* room for 8"):
         decide(Place(0, 9, 0, 9))
@@ -118,11 +105,11 @@ def test_falling_back_to_the_cpu_hides_the_gpu_before_its_driver_starts(machine,
 
 
 NO_ACCELERATOR = {
-    "none": ((None, 0), "cuda", "has no cuda accelerator"),
-    "built but absent": (("cuda", 0), "cuda", "finds no cuda device"),
+    "none": ((None, 0), "cuda", "no such device"),
+    "built but absent": (("cuda", 0), "cuda", "no such device"),
 }
 UNUSABLE = {
-    "too few": (("cuda", 1), "cuda", "2 ranks need a cuda device each and this machine has 1"),
+    "too few": (("cuda", 1), "cuda", "2 ranks need a cuda device each, and there are 1"),
     "too old": (("cuda", 2, ["nccl"], (7, 0)), "cuda", "has no kernels for the GPU"),
     "mps": (("mps", 1), "mps", "no backend for collectives on mps"),
     "built without nccl": (("cuda", 2, ()), "cuda", "no backend for collectives on cuda"),
@@ -133,7 +120,7 @@ EITHER = NO_ACCELERATOR | UNUSABLE
 @pytest.mark.parametrize("name", EITHER)
 def test_the_cpu_is_used(machine, name):
     machine(*EITHER[name][0])
-    assert decide(SECOND_OF_TWO)[:2] == (CPU, "gloo")
+    assert decide(SECOND_OF_TWO).device == CPU
 
 
 @pytest.mark.parametrize("name", EITHER)
@@ -149,10 +136,10 @@ def test_launch_gives_the_reason_once(machine, name, capsys):
 def test_a_device_that_was_asked_for_is_never_replaced(machine, monkeypatch, name):
     setup, kind, reason = EITHER[name]
     machine(*setup)
-    with pytest.raises(RuntimeError, match=f"device='{kind}' was asked for.*{reason}"):
+    with pytest.raises(RuntimeError, match=reason):
         launch(int, device=kind)
     monkeypatch.setenv("EVERYRANK_DEVICE", kind)
-    with pytest.raises(RuntimeError, match=f"EVERYRANK_DEVICE={kind} was asked for.*{reason}"):
+    with pytest.raises(RuntimeError, match=reason):
         decide(SECOND_OF_TWO)
 
 
@@ -179,7 +166,7 @@ def test_gpus_that_are_counted_but_do_not_start_are_an_error(machine, monkeypatc
 @pytest.mark.parametrize(
     ("setup", "reason"),
     [
-        (("cuda", 7), "8 ranks need a cuda device each and this machine has 7"),
+        (("cuda", 7), "8 ranks need a cuda device each, and there are 7"),
         (("cuda", 8, ["nccl"], (7, 0)), "has no kernels for the GPU"),
     ],
 )
@@ -188,8 +175,8 @@ def test_only_ones_own_machine_falls_back_to_the_cpu(machine, monkeypatch, setup
     as_rank(monkeypatch, EIGHT_HERE)
     assert decide(find_place()).device == CPU and reason in decide(find_place()).note
     as_rank(monkeypatch, where)
-    with pytest.raises(RuntimeError, match=f"gets no cuda device.*{reason}.*EVERYRANK_DEVICE=cpu"):
-        init_distributed()
+    with pytest.raises(RuntimeError, match=f"{reason}.*EVERYRANK_DEVICE=cpu"):
+        decide(find_place())
 
 
 @pytest.mark.parametrize("setup", [("cuda", 0), ("mps", 1)])
@@ -199,22 +186,24 @@ def test_a_cluster_with_nothing_better_uses_the_cpu(machine, setup):
 
 
 @pytest.mark.parametrize("asked", [None, "cuda:0"])
-def test_a_task_that_sees_one_gpu_takes_it_and_keeps_its_local_rank(machine, asked):
+def test_a_task_that_sees_one_gpu_takes_it_and_keeps_its_local_rank(machine, monkeypatch, asked):
     machine("cuda", count=1)
-    setup = decide(Place(3, 4, 3, 4, "srun", scheduled=True, own_devices=True), asked)
-    assert (setup.device, setup.note) == (torch.device("cuda", 0), None)
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    setup = decide(task := Place(3, 4, 3, 4, scheduled=True), asked)
+    assert setup.device == torch.device("cuda", 0) and "--gpu-bind=none" in setup.note
     assert (setup.environ["LOCAL_RANK"], setup.environ["LOCAL_WORLD_SIZE"]) == ("3", "4")
+    machine("cuda", count=4)
+    assert choose_device(task, None) == (torch.device("cuda", 3), "")
 
 
-@pytest.mark.parametrize("own", [False, True])
-def test_tasks_that_see_only_their_gpu_hear_of_gpu_bind(machine, monkeypatch, capsys, own):
-    machine("cuda", count=1 if own else 4)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
-    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: 1 / 0)
-    place = Place(0, 4, 0, 4, "srun", own_devices=own)
-    with pytest.raises(ZeroDivisionError):
-        join_group(place, decide(place), None)
-    assert ("--gpu-bind=none" in capsys.readouterr().err) == own
+def test_the_helper_leaves_sharing_and_hiding_to_the_launcher(machine, monkeypatch, capsys):
+    machine("cuda", count=1)
+    as_rank(monkeypatch, "RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 EVERYRANK_SHARE_DEVICES=1")
+    monkeypatch.setattr(accelerator, "meet", lambda *_: None)
+    monkeypatch.setattr(accelerator, "join_group", lambda *_: None)
+    before = dict(os.environ)
+    assert init_distributed() == CPU and os.environ == before
+    assert "Using the CPU. 2 ranks need a cuda device each" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -275,29 +264,13 @@ def test_a_collective_waits_no_longer_than_the_timeout(tmp_path):
     launch(wait_in_vain, explain=False, timeout=60)
 
 
-def test_machines_that_choose_differently_all_fail():
-    store = dist.HashStore()
-    with ThreadPoolExecutor(3) as pool:
-        checks = [
-            pool.submit(
-                check_same_device,
-                Place(rank, 3, 0, 1),
-                Setup(torch.device(kind), "", {}, {}),
-                store,
-            )
-            for rank, kind in enumerate(["cuda", "cpu", "cuda"])
-        ]
-    assert all("EVERYRANK_DEVICE=cpu" in str(check.exception()) for check in checks)
-    assert "Rank 1 chose cpu, as only 1 of" in str(checks[1].exception())
-
-
 @pytest.mark.parametrize(
     ("built", "count", "kind", "said"),
     [
         ("cuda", 0, None, ": device cpu, backend gloo"),
         ("cuda", 2, "cuda", "cuda, backend nccl for up to 2 rank(s); for more, device cpu"),
         ("xpu", 4, "xpu", "xpu, backend xccl for up to 4 rank(s)"),
-        ("mps", 1, "mps", "mps outside a group; in one, device cpu, backend gloo"),
+        ("mps", 1, None, ": device cpu, backend gloo"),
     ],
 )
 def test_the_test_run_names_its_device_and_backend(machine, monkeypatch, built, count, kind, said):

@@ -15,14 +15,15 @@ import torch
 import torch.distributed as dist
 
 from everyrank import accelerator, init_distributed
-from everyrank._doctor.job import _connect
-from everyrank.accelerator import Place, fresh_store
+from everyrank._tools.doctor.job import _connect
+from everyrank.accelerator import Place
 
 
 @pytest.fixture
-def port():
+def port(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        monkeypatch.setenv("MASTER_PORT", str(port := probe.getsockname()[1]))
+    return port
 
 
 @pytest.fixture
@@ -38,15 +39,15 @@ def without_libuv(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
 
 
-def of_two(rank, port):
-    return Place(rank, 2, rank, 2, "mpirun", "127.0.0.1", port)
+def of_two(rank):
+    return Place(rank, 2, rank, 2)
 
 
-def meet(port):
+def meet():
     """Have two threads meet as ranks, and return the store of rank 0, which rank 1 wrote to."""
     with ThreadPoolExecutor(2) as pool:
         limit = timedelta(seconds=20)
-        first, second = pool.map(lambda r: next(accelerator._meet(of_two(r, port), limit)), (0, 1))
+        first, second = pool.map(lambda r: accelerator.meet(of_two(r), "cpu", limit), (0, 1))
     second.set("from", "rank 1")
     assert first.get("from") == b"rank 1"
     return first
@@ -66,7 +67,7 @@ def test_workers_of_mp_spawn_are_told_what_to_set(python, port):
 @pytest.mark.parametrize("who", ["helper", "doctor"])
 def test_a_job_at_loopback_listens_only_there(who, port, monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
-    store = meet(port) if who == "helper" else _connect(of_two(0, port), "127.0.0.1", port, 30)
+    store = meet() if who == "helper" else _connect(of_two(0), 30)
     assert store.add("alive", 1) == 1
     assert [address.ip for address in listening() if address.port == port] == ["127.0.0.1"]
     assert os.environ["GLOO_SOCKET_IFNAME"] == socket.if_indextoname(1)
@@ -82,34 +83,46 @@ def test_a_lone_rank_listens_on_loopback_unless_told_otherwise(monkeypatch):
 
 def test_ranks_meet_at_a_port_that_the_script_chose_under_torchrun(port, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-    monkeypatch.setenv("MASTER_PORT", str(port))
-    meet(port)
+    meet()
 
 
 def test_two_jobs_of_torchrun_at_one_port_stay_apart(port, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "first")
-    first = meet(port)
+    first = meet()
     first.set("from", "the first job")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "second")
-    meet(port)
+    meet()
     assert first.get("from") == b"the first job"
 
 
 @pytest.mark.parametrize(
     ("rank", "words"),
-    [(0, "Rank 0 is at {}, where rank(s) [1] haven't come"), (1, "Rank 1 finds nobody at {}")],
+    [(0, "waiting at {}. Rank(s) [1] are slow"), (1, "waiting at {}. Nobody is there")],
 )
 def test_a_rank_says_whom_it_waits_for(rank, words, port, monkeypatch, capsys):
-    monkeypatch.setattr(accelerator, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(accelerator, "PATIENCE_SECONDS", 0)
     words = words.format(f"127.0.0.1:{port}")
     with pytest.raises(dist.DistStoreError) as error:
-        fresh_store(of_two(rank, port), timedelta(seconds=1))
+        accelerator.meet(of_two(rank), "cpu", timedelta(seconds=1))
     assert words in str(error.value) and capsys.readouterr().err.count(words) == 1
 
 
+def test_a_later_group_finds_nothing_of_an_earlier_one(port):
+    meet().set("address", "closed by now")
+    assert not meet().check(["address"])
+
+
+def test_machines_that_choose_differently_all_fail(port):
+    with ThreadPoolExecutor(3) as pool:
+        kinds = enumerate(["cuda", "cpu", "cuda"])
+        checks = [pool.submit(accelerator.meet, Place(r, 3, r, 3), kind) for r, kind in kinds]
+    assert all("EVERYRANK_DEVICE=cpu" in str(check.exception()) for check in checks)
+    assert "Rank 1 chose cpu, as only 1 of" in str(checks[1].exception())
+
+
 def test_ranks_meet_on_windows(port, without_libuv):
-    meet(port)
+    meet()
 
 
 def test_one_rank_needs_no_hash_store_and_leaves_no_file(monkeypatch, tmp_path):

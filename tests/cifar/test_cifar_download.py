@@ -13,7 +13,7 @@ import cifar_forms as forms
 import pytest
 
 from everyrank import launch
-from everyrank._atomic import atomic_write
+from everyrank._base.atomic import atomic_write
 from everyrank.cifar import DataError, lesson_data, load_cifar10
 from everyrank.cifar._cli import main
 from everyrank.cifar.data import download as _download

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 import torch
 
-from everyrank._lessons import ROOT, find_lesson
+from everyrank._base.lessons import ROOT, find_lesson
 from everyrank.cifar import ConfigError, _flags
 from everyrank.cifar._flags import UsageError, build_parser
 from everyrank.cifar.recipes.lenet import MoEOptions

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from everyrank._base.lessons import ROOT, all_lessons, find_lesson
 from everyrank._cli import main
-from everyrank._lessons import ROOT, all_lessons, find_lesson
 from everyrank._torch.versions import too_old
 
 

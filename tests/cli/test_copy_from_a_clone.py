@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from everyrank._base.lessons import ROOT
 from everyrank._cli import main
-from everyrank._lessons import ROOT
 
 
 @pytest.fixture

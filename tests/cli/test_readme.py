@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 

@@ -8,7 +8,7 @@ import pytest
 from machines import Machine, finish, need, torchrun
 from test_cluster_slurm import login  # noqa: F401
 
-from everyrank._lessons import ROOT, find_lesson
+from everyrank._base.lessons import ROOT, find_lesson
 
 pytestmark = pytest.mark.cluster
 

@@ -2,7 +2,7 @@
 
 import nbformat
 
-from everyrank._lessons import ROOT, find_lesson
+from everyrank._base.lessons import ROOT, find_lesson
 
 
 def test_the_lesson_shows_the_shipped_sbatch_script():

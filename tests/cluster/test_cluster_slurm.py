@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from machines import Machine, need, need_namespaces, until
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 pytestmark = pytest.mark.cluster
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from everyrank._compare import confine
-from everyrank._compare.confine import downloads, mirror, overlay, sandbox
+from everyrank._tools.compare import confine
+from everyrank._tools.compare.confine import downloads, mirror, overlay, sandbox
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These are Linux's ways.")
 WAYS = {"overlay": overlay.view, "landlock": sandbox.with_landlock}
@@ -121,7 +121,7 @@ def test_a_sandbox_that_does_not_hold_is_not_used(project, scratch, tmp_path_fac
 
 AS_A_USER = """
 import os, subprocess, sys, tempfile, pathlib
-from everyrank._compare import confine
+from everyrank._tools.compare import confine
 scratch = pathlib.Path(tempfile.mkdtemp())
 for way in confine.working(scratch, ["sh"]):
     with way(scratch, ["sh"]) as view:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from everyrank._cli import main
-from everyrank._compare import confine
+from everyrank._tools.compare import confine
 
 SCRIPT = Path(__file__).parent / "programs/writer.py"
 THEIRS = {

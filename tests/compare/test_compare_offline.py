@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from everyrank._compare.inside.offline import refusal
+from everyrank._tools.compare.inside.offline import refusal
 
 INTERNET, LOCAL = (SimpleNamespace(family=each) for each in (socket.AF_INET, socket.AF_UNIX))
 

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 import everyrank
 from everyrank._cli import main
-from everyrank._doctor import alone, bounded, devices, job, machine, trial, variables
-from everyrank._doctor.compare import merge
-from everyrank._doctor.devices import Seen
-from everyrank._doctor.report import Report
+from everyrank._tools.doctor import alone, bounded, devices, job, machine, trial, variables
+from everyrank._tools.doctor.compare import merge
+from everyrank._tools.doctor.devices import Seen
+from everyrank._tools.doctor.report import Report
 from everyrank.accelerator import Place
 
 

@@ -16,12 +16,12 @@ import psutil
 import pytest
 import torch
 
+from everyrank._base.channel import wait_until
+from everyrank._base.lessons import ROOT, all_lessons
 from everyrank._cli import doctor as command
 from everyrank._cli import main
-from everyrank._doctor.course import examine_course, hardware, pool, results, tasks
 from everyrank._launch.processes import is_alive
-from everyrank._lessons import ROOT, all_lessons
-from everyrank._watch.channel import wait_until
+from everyrank._tools.doctor.course import examine_course, hardware, pool, results, tasks
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
@@ -136,7 +136,7 @@ def test_an_interruption_keeps_the_results_and_nothing_else(course, child_enviro
     program = f"""
 import signal, sys
 from pathlib import Path
-from everyrank._doctor.course import examine_course
+from everyrank._tools.doctor.course import examine_course
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 names = ["empty", "stuck", "training"]
 sys.exit(examine_course(names, 600, 1, Path("out.json"), Path({str(course)!r})))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from everyrank import DeadlockError, RankError, launch
-from everyrank._lessons import ROOT, find_lesson
+from everyrank._base.lessons import ROOT, find_lesson
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 

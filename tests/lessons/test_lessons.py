@@ -12,7 +12,7 @@ import nbformat
 import pytest
 
 from everyrank import check
-from everyrank._lessons import ROOT, all_lessons, find_lesson
+from everyrank._base.lessons import ROOT, all_lessons, find_lesson
 from tools import ENVIRONMENT
 from tools.exercises import trials, wrong_answers
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from everyrank import launch
-from everyrank._lessons import find_lesson
+from everyrank._base.lessons import find_lesson
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 

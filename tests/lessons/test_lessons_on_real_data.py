@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from everyrank._lessons import all_lessons, find_lesson
+from everyrank._base.lessons import all_lessons, find_lesson
 from everyrank.cifar import Split, load_cifar10, normalize
 
 READERS = [

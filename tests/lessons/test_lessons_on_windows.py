@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from everyrank import examples
-from everyrank._lessons import all_lessons, find_lesson
+from everyrank._base.lessons import all_lessons, find_lesson
 from tools.markdown import cells
 
 pytestmark = pytest.mark.usefixtures("plain_environment")

@@ -13,9 +13,9 @@ from torch import nn
 
 from everyrank import plan
 from everyrank._cli import main
-from everyrank._plan import layouts, models, report, timing
-from everyrank._plan.request import GB, PlanError, Request, Shape, bytes_in
-from everyrank._plan.results import Collective, Rehearsal
+from everyrank._tools.plan import layouts, models, report, timing
+from everyrank._tools.plan.request import GB, PlanError, Request, Shape, bytes_in
+from everyrank._tools.plan.results import Collective, Rehearsal
 
 LLAMA_8B = runpy.run_path(Path(__file__).parents[2] / "benchmarks/_llamas.py")["LLAMAS"]["8B"]
 SHALLOW = LLAMA_8B | {"num_hidden_layers": 2}

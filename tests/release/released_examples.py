@@ -17,7 +17,7 @@ from pathlib import Path
 from finetune_inputs import conversations, save_model
 from released_runs import TORCHRUN, pack, python
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 NARROW_TEMPLATE = f"""
 import os, sys

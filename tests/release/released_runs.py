@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 HERE = Path(__file__).parent
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"

@@ -21,7 +21,7 @@ from unittest import mock
 
 import everyrank
 from everyrank import cifar, tiny
-from everyrank._lessons import ROOT, all_lessons
+from everyrank._base.lessons import ROOT, all_lessons
 
 MODULES = ["everyrank", *(f"everyrank.{name}" for name in ("cifar", "figures", "testing", "tiny"))]
 

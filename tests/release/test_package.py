@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from everyrank._lessons import ROOT, all_lessons
+from everyrank._base.lessons import ROOT, all_lessons
 
 pytestmark = pytest.mark.package
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from everyrank import examples, launch
+from everyrank._base.channel import wait_until
 from everyrank._launch.processes import is_alive
-from everyrank._watch.channel import wait_until
 
 
 def test_a_command_runs_in_the_folder_and_outside_this_job(tmp_path, monkeypatch):

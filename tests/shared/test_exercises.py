@@ -7,8 +7,8 @@ import torch.distributed as dist
 from nbformat import v4
 
 from everyrank import DeadlockError, _exercises, check
-from everyrank._errors import NoRoomError
-from everyrank._lessons import LessonError
+from everyrank._base.errors import NoRoomError
+from everyrank._base.lessons import LessonError
 from tools import exercises
 
 

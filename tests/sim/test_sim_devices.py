@@ -57,9 +57,10 @@ def test_launched_ranks_share_a_device_as_far_as_its_memory_goes(run):
     assert said.count("timings mean nothing") == 1
 
 
-def test_torchruns_ranks_share_a_device(run):
-    lines, said = run(IN_A_JOB, *TORCHRUN, **SHARED)
-    assert lines == ["sim:0 simccl 1.5"] * 2 and said.count("timings mean nothing") == 1
+def test_torchruns_ranks_share_a_device_in_a_launch(run):
+    lines, said = run("say(*launch(train))", *TORCHRUN, **SHARED)
+    assert lines == ["sim:0 simccl 1.5 sim:0 simccl 1.5"] * 2
+    assert said.count("timings mean nothing") == 1
 
 
 def test_in_a_job_a_shared_launch_can_follow_one_that_needed_no_sharing(run):
@@ -69,14 +70,16 @@ def test_in_a_job_a_shared_launch_can_follow_one_that_needed_no_sharing(run):
     assert lines.count("sim:0 simccl 2 sim:1 simccl 2 sim:0 simccl 2") == 3
 
 
-@pytest.mark.parametrize(
-    ("code", "launcher"), [("for line in launch(train): say(line)", []), (IN_A_JOB, TORCHRUN)]
-)
-def test_ranks_on_the_cpu_never_open_the_device(run, tmp_path, code, launcher):
+def test_launched_ranks_on_the_cpu_never_open_the_device(run, tmp_path):
     (log := tmp_path / "log").touch()
-    lines, said = run(code, *launcher, SIM_DEVICES="1", SIM_LOG=str(log))
+    lines, said = run("for line in launch(train): say(line)", SIM_DEVICES="1", SIM_LOG=str(log))
     assert lines == ["cpu gloo 1.5"] * 2 and log.read_text() == ""
     assert said.count("set EVERYRANK_SHARE_DEVICES=1") == 1
+
+
+def test_a_job_with_too_few_devices_says_once_that_it_takes_the_cpu(run):
+    lines, said = run(IN_A_JOB, *TORCHRUN, SIM_DEVICES="1")
+    assert lines == ["cpu gloo 1.5"] * 2 and said.count("Using the CPU") == 1
 
 
 def test_the_plugin_runs_a_test_on_a_shared_device(on_sim, tmp_path):
@@ -113,7 +116,7 @@ def test_a_mesh_needs_no_backend_that_can_split(run):
 def test_one_rank_on_a_device_with_no_backend_trains_on_the_cpu(run):
     code = f"say(str(current_device())); say(*launch(train, world_size=1)); {IN_A_JOB}"
     lines, said = run(code, SIM_DEVICES="1", SIM_NO_BACKEND="1")
-    assert lines == ["sim:0", "cpu gloo 1", "cpu gloo 1"]
+    assert lines == ["cpu", "cpu gloo 1", "cpu gloo 1"]
     assert "no backend for collectives on sim" in said
 
 

@@ -3,7 +3,7 @@
 import nbformat
 import pytest
 
-from everyrank._lessons import ROOT, all_lessons
+from everyrank._base.lessons import ROOT, all_lessons
 from tools import fallbacks
 
 CELLS = {

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from everyrank._lessons import ROOT, find_lesson
+from everyrank._base.lessons import ROOT, find_lesson
 
 pytestmark = pytest.mark.sim
 

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 
 
 class QuietHandler(http.server.SimpleHTTPRequestHandler):

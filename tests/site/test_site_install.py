@@ -17,7 +17,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from everyrank._lessons import ROOT, find_lesson
+from everyrank._base.lessons import ROOT, find_lesson
 
 pytestmark = pytest.mark.site
 

@@ -5,7 +5,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from everyrank._lessons import all_lessons
+from everyrank._base.lessons import all_lessons
 
 pytestmark = pytest.mark.site
 

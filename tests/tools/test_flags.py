@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from everyrank._lessons import ROOT
+from everyrank._base.lessons import ROOT
 from tools.flags import parser_of, tables
 
 PAGES = {

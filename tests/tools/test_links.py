@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from everyrank._base.lessons import ROOT, all_lessons
 from everyrank._cli import main
-from everyrank._lessons import ROOT, all_lessons
 
 
 def prose(path):

@@ -13,7 +13,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from everyrank._lessons import ROOT, all_lessons
+from everyrank._base.lessons import ROOT, all_lessons
 from tools import colab
 from tools.downloads import install_cell
 

@@ -3,8 +3,8 @@
 import nbformat
 import pytest
 
+from everyrank._base.lessons import LessonError, all_lessons
 from everyrank._cli import copy
-from everyrank._lessons import LessonError, all_lessons
 from tools import pages
 
 FILES = {

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from nbval.plugin import get_sanitize_patterns
 
-from everyrank._lessons import ROOT, LessonError, all_lessons, find_lesson
+from everyrank._base.lessons import ROOT, LessonError, all_lessons, find_lesson
 from tools import notebooks
 from tools.markdown import cells
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from everyrank._lessons import LessonError
+from everyrank._base.lessons import LessonError
 from tools.stepper.recording import run_lesson
 from tools.stepper.runs import RUNS
 

@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 
 from everyrank import launch
-from everyrank._watch import hooks
-from everyrank._watch.channel import FolderChannel, StoreChannel, wait_until
-from everyrank._watch.ledger import Ledger
-from everyrank._watch.monitor import THREAD_NAME, Monitor
-from everyrank._watch.packing import gather_states, pack
-from everyrank._watch.records import Op, Series, Site, State, Terms
-from everyrank._watch.referee import Referee
+from everyrank._base.channel import FolderChannel, StoreChannel, wait_until
+from everyrank._guard.monitor import Monitor
+from everyrank._guard.outside import OutsideGuard
+from everyrank._guard.packing import gather_states, pack
+from everyrank._trace import hooks
+from everyrank._trace.call_log import CallLog
+from everyrank._trace.records import Op, Series, Site, State, Terms
+from everyrank._trace.sites import THREAD_NAME
 
 
 @pytest.fixture(params=["folder", "store"])
@@ -69,37 +70,37 @@ def test_the_first_to_settle_a_key_decides_it():
 
 @pytest.mark.parametrize(("answering", "accused"), [((0, 1), True), ((0,), False)])
 def test_an_old_report_convicts_nobody(channel, answering, accused):
-    referee = Referee(channel, 2, explain=True, timeout=None)
+    guard = OutsideGuard(channel, 2, explain=True, timeout=None)
     for rank in range(2):
         channel.post(f"{rank}.state", pack(receiving(rank, blocked_for=600)))
-    assert referee.verdict(ended=True) is None
+    assert guard.verdict(ended=True) is None
     for rank in answering:
         answer = receiving(rank, blocked_for=600, answers=channel.read("question", int))
         channel.post(f"{rank}.state", pack(answer))
-    assert (referee.verdict(ended=True) is not None) == accused
+    assert (guard.verdict(ended=True) is not None) == accused
 
 
 def test_ranks_that_were_blocked_one_after_the_other_are_asked_again(channel):
-    referee = Referee(channel, 2, explain=True, timeout=None)
+    guard = OutsideGuard(channel, 2, explain=True, timeout=None)
     for rank in range(2):
         channel.post(f"{rank}.state", pack(receiving(rank, blocked_for=0.4)))
-    referee.verdict(ended=True)
+    guard.verdict(ended=True)
     time.sleep(0.5)
     for rank in range(2):
         channel.post(f"{rank}.state", pack(receiving(rank, blocked_for=0.4, answers=1)))
-    assert referee.verdict(ended=True) is None and channel.read("question", int) == 2
+    assert guard.verdict(ended=True) is None and channel.read("question", int) == 2
 
 
-def test_a_rank_can_referee_its_own_job_through_a_store():
+def test_a_rank_can_guard_its_own_job_through_a_store():
     def program():
         rank, verdicts = dist.get_rank(), []
         channel = StoreChannel(dist.PrefixStore("watch", dist.group.WORLD.get_group_store()))
-        hooks.install(ledger := Ledger(rank, 2))
-        Monitor(ledger, channel)
+        hooks.install(call_log := CallLog(rank, 2))
+        Monitor(call_log, channel)
 
         def follow():
-            referee = Referee(channel, 2, explain=True, timeout=None)
-            wait_until(lambda: verdicts.append(referee.verdict(False)) or verdicts[-1])
+            guard = OutsideGuard(channel, 2, explain=True, timeout=None)
+            wait_until(lambda: verdicts.append(guard.verdict(False)) or verdicts[-1])
             hooks.remove()
             channel.post("judged")
 
@@ -121,7 +122,9 @@ def test_files_alone_are_judged_without_torch(tmp_path):
         FolderChannel(tmp_path).post(f"{rank}.state", pack(receiving(rank, blocked_for=1)))
     code = """
 import pathlib, sys
-from everyrank._watch import channel, judge, packing
+from everyrank._base import channel
+from everyrank import _hangs as judge
+from everyrank._guard import packing
 states = packing.gather_states(channel.FolderChannel(pathlib.Path()), range(2))
 print(ascii(judge.explain_fault(judge.find_fault(states), states, 2).text), "torch" in sys.modules)
 """

@@ -21,7 +21,7 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import launch
-from everyrank._watch import sites
+from everyrank._trace import sites
 
 LONG = 1.6  # longer than the explainer takes to decide
 

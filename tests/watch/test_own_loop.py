@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from everyrank import launch, record, span
-from everyrank._watch import exchange, hooks
+from everyrank._trace import exchange, hooks
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
@@ -52,7 +52,7 @@ def test_ranks_share_with_those_that_record_and_leave_nothing_behind():
             add_up()
         seen += [ranks_of(timeline)] if timeline else []
         dist.barrier()
-        return seen, [key for key in store.list_keys() if "record" in key], hooks.ledger
+        return seen, [key for key in store.list_keys() if "record" in key], hooks.call_log
 
     all_ = [0, 1, 2]
     assert launch(program, world_size=3, explain=False, timeout=60) == [
@@ -87,17 +87,17 @@ def test_a_peer_that_fails_or_stays_in_its_block_is_reported_missing():
     assert "Missing: no report came from rank 1." in summary
 
 
-def test_a_ledger_that_is_installed_already_is_used_and_left_as_it_was():
+def test_a_log_that_is_installed_already_is_used_and_left_as_it_was():
     def program():
-        ledger = hooks.ledger
-        recorded = ledger.recorded = deque(maxlen=2)
+        call_log = hooks.call_log
+        recorded = call_log.recorded = deque(maxlen=2)
         dist.barrier()
         with record() as outer:
             add_up()
             with record() as inner, span("inner"):
                 add_up()
                 add_up()
-        kept = hooks.ledger is ledger and ledger.recorded is recorded
+        kept = hooks.call_log is call_log and call_log.recorded is recorded
         return kept, [op.name for op in recorded], ranks_of(outer), ranks_of(inner), outer.spans()
 
     for kept, latest, outer, inner, spans in launch(program):
@@ -108,8 +108,8 @@ def test_a_ledger_that_is_installed_already_is_used_and_left_as_it_was():
 def test_a_long_recording_travels_in_pieces():
     def program():
         exchange._PIECE_BYTES, posted = 1000, []
-        post = exchange._Channel.post
-        exchange._Channel.post = lambda *args: (posted.append(repr(args[2:])), post(*args))
+        post = exchange.StoreChannel.post
+        exchange.StoreChannel.post = lambda *args: (posted.append(repr(args[2:])), post(*args))
         with record() as timeline:
             for _ in range(100):
                 add_up()
@@ -129,4 +129,4 @@ def test_a_block_that_launches_leaves_out_the_callers_own_group():
     finally:
         dist.destroy_process_group()
     assert [event.name for event in timeline.collectives()] == ["all_reduce"] * 2
-    assert hooks.ledger is None
+    assert hooks.call_log is None

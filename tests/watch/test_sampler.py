@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from everyrank import launch, record
-from everyrank._watch import hooks, sampler
-from everyrank._watch.activity import Scheduler, position
-from everyrank._watch.ledger import Ledger
-from everyrank._watch.pace import Spot
+from everyrank._trace import hooks, sampler
+from everyrank._trace.activity import Scheduler, position
+from everyrank._trace.call_log import CallLog
+from everyrank._trace.time_use import Spot
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
@@ -118,7 +118,7 @@ def test_memory_is_bounded_however_many_lines_and_operations_there_are():
         flights, tally = sampler._Flights(), sampler._Tally()
         for number in range(300):
             dist.barrier()
-            flights.pick([hooks.ledger.latest[-1]], number)
+            flights.pick([hooks.call_log.latest[-1]], number)
         for line in range(5000):
             tally.note(Spot("work", line=line), 1.0)
         return set(flights.picked), len(flights.between(-1, 300)), tally.spots
@@ -145,7 +145,7 @@ def test_an_error_in_the_sampler_ends_it_silently(monkeypatch):
     failed, errors = threading.Event(), []
     monkeypatch.setattr(threading, "excepthook", errors.append)
     monkeypatch.setattr(sampler, "position", lambda *_: (failed.set(), 1 / 0))
-    broken = sampler.Sampler(Ledger(0, 1))
+    broken = sampler.Sampler(CallLog(0, 1))
     assert failed.wait(60)
     broken.stop()
-    assert errors == [] and broken.pace().samples == 0
+    assert errors == [] and broken.time_use().samples == 0

@@ -15,18 +15,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from everyrank._base.channel import StoreChannel
 from everyrank._cli import main
-from everyrank._watch import ledger, queued
-from everyrank._watch.channel import StoreChannel
-from everyrank._watch.inside import folder
-from everyrank._watch.inside.compare import StoreBoard
-from everyrank._watch.inside.link import Link
-from everyrank._watch.judge import find_fault
-from everyrank._watch.judge.outlook import find_reprieve
-from everyrank._watch.monitor import Monitor
-from everyrank._watch.packing import gather_states, pack, ranks_in, ranks_text
-from everyrank._watch.records import Op, Series, State, Terms, as_ranks
-from everyrank._watch.sampler import Sampler
+from everyrank._guard import saved as folder
+from everyrank._guard.link import Link
+from everyrank._guard.monitor import Monitor
+from everyrank._guard.packing import gather_states, pack, ranks_in, ranks_text
+from everyrank._guard.store_matching import StoreMatcher
+from everyrank._hangs import find_fault
+from everyrank._hangs.outlook import find_reprieve
+from everyrank._trace import call_log, queued
+from everyrank._trace.records import Op, Series, State, Terms, as_ranks
+from everyrank._trace.sampler import Sampler
 
 hung_job = runpy.run_path(Path(__file__).parents[2] / "benchmarks/_large_job.py")["hung_job"]
 ONE, TWO = (Series("collective", name, (0, 1)) for name in "12")
@@ -75,15 +75,15 @@ def test_calls_that_nobody_compared_are_found_to_differ_once_a_rank_waits_in_the
     assert (fault.kind, fault.series) == ("mismatch", ONE)
 
 
-def test_a_ledger_is_bounded_and_what_it_leaves_out_accuses_nobody(monkeypatch):
-    monkeypatch.setattr(ledger, "MOST_SERIES", 10)
-    monkeypatch.setattr(ledger, "MOST_PENDING", 10)
-    book = ledger.Ledger(0, 2, strict=False)
+def test_a_log_is_bounded_and_what_it_leaves_out_accuses_nobody(monkeypatch):
+    monkeypatch.setattr(call_log, "MOST_SERIES", 10)
+    monkeypatch.setattr(call_log, "MOST_PENDING", 10)
+    log = call_log.CallLog(0, 2, strict=False)
     for tag in range(500):
-        book.begin(call := op(Series("message", "0", (0, 1), tag)))
-        book.track(ledger.Pending(call, object(), [], False, lambda: None))
-    assert len(book.counts) == len(book.last_on) == len(book.pending) == 10
-    assert len(book.history()) <= 220 and book.full
+        log.begin(call := op(Series("message", "0", (0, 1), tag)))
+        log.track(call_log.Pending(call, object(), [], False, lambda: None))
+    assert len(log.counts) == len(log.last_on) == len(log.pending) == 10
+    assert len(log.history()) <= 220 and log.full
 
     uncounted = State([], set(), returned=True, full=True)
     assert find_fault({0: waiting(op(ONE)), 1: uncounted}) is None
@@ -91,42 +91,44 @@ def test_a_ledger_is_bounded_and_what_it_leaves_out_accuses_nobody(monkeypatch):
 
 
 def test_the_store_holds_a_bounded_number_of_calls_and_still_sees_a_difference(monkeypatch):
-    monkeypatch.setattr("everyrank._watch.inside.compare._SLOTS", 8)
+    monkeypatch.setattr("everyrank._guard.store_matching._SLOTS", 8)
     store = dist.HashStore()
     link = Link(lambda: store)
-    first, second = (StoreBoard(link, ledger.Ledger(rank, 2, strict=False)) for rank in range(2))
+    first, second = (
+        StoreMatcher(link, call_log.CallLog(rank, 2, strict=False)) for rank in range(2)
+    )
     for index in range(100):
         for series in (ONE, TWO):
-            assert all(board.agrees(op(series, index, index)) for board in (first, second))
+            assert all(matcher.agrees(op(series, index, index)) for matcher in (first, second))
     assert first.agrees(op(ONE, 100)) and not second.agrees(op(ONE, 100, size=2))
     link.close()
     assert store.num_keys() == 8
 
 
 @pytest.fixture
-def boards():
+def matchers():
     store = dist.HashStore()
     link = Link(lambda: store)
-    yield [StoreBoard(link, ledger.Ledger(rank, 2, strict=False)) for rank in range(2)]
+    yield [StoreMatcher(link, call_log.CallLog(rank, 2, strict=False)) for rank in range(2)]
     link.close()
 
 
-def test_a_call_on_a_device_is_compared_without_holding_the_host_up(boards):
+def test_a_call_on_a_device_is_compared_without_holding_the_host_up(matchers):
     calls = [op(ONE, size=1 + rank, on_device=True) for rank in range(2)]
-    assert all(board.agrees(call) for board, call in zip(boards, calls, strict=True))
-    boards[0].link.has("what was told before")
-    assert [board.ledger.refused for board in boards] == [None, calls[1]]
+    assert all(matcher.agrees(call) for matcher, call in zip(matchers, calls, strict=True))
+    matchers[0].link.has("what was told before")
+    assert [matcher.call_log.refused for matcher in matchers] == [None, calls[1]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memfd")
 @pytest.mark.parametrize("one_machine", [True, False])
-def test_ranks_of_one_machine_move_from_the_store_to_memory(boards, tmp_path, one_machine):
-    first, second = boards
+def test_ranks_of_one_machine_move_from_the_store_to_memory(matchers, tmp_path, one_machine):
+    first, second = matchers
     first.meet()
     if not one_machine:  # There, the same process number and descriptor may be anything.
         (tmp_path / "other").write_text("somebody's")
         (tmp_path / "fd").symlink_to(tmp_path / "other")
-        first.link.post("board", (str(tmp_path / "fd"), "everyrank-0123"))
+        first.link.post("memory", (str(tmp_path / "fd"), "everyrank-0123"))
     second.meet(), first.meet()
     keys = first.link.store.num_keys()
     assert first.agrees(op(ONE)) and not second.agrees(op(ONE, size=2))
@@ -151,23 +153,23 @@ def test_no_device_is_asked_anything_while_a_graph_is_captured(monkeypatch):
         assert queued.is_complete(work)
 
 
-@pytest.mark.parametrize("make", [Monitor, lambda book, channel: Sampler(book)])
+@pytest.mark.parametrize("make", [Monitor, lambda log, channel: Sampler(log)])
 def test_our_threads_bind_the_ranks_device_before_they_touch_an_event(monkeypatch, make):
     bound, asked = {}, queue.SimpleQueue()
     monkeypatch.setattr(queued, "device", torch.device("cuda", 3))
     monkeypatch.setattr(
         torch.accelerator, "set_device_index", lambda to: bound.update({get_ident(): to.index})
     )
-    book = ledger.Ledger(0, 2)
-    book.waiting[get_ident()] = []
+    log = call_log.CallLog(0, 2)
+    log.waiting[get_ident()] = []
     event = SimpleNamespace(is_completed=lambda: asked.put(bound.get(get_ident())))
-    book.track(ledger.Pending(op(ONE, on_device=True), event, [], False, lambda: True))
-    thread = make(book, StoreChannel(dist.HashStore()))
+    log.track(call_log.Pending(op(ONE, on_device=True), event, [], False, lambda: True))
+    thread = make(log, StoreChannel(dist.HashStore()))
     try:
         assert asked.get(timeout=60) == 3
     finally:
         thread.stop()
-    book.sweep()
+    log.sweep()
     assert get_ident() not in bound  # The program's own threads are left as they are.
 
 

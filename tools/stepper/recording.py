@@ -10,7 +10,7 @@ from unittest import mock
 from torch import nn
 
 from everyrank import Timeline, record
-from everyrank._lessons import LessonError, find_lesson
+from everyrank._base.lessons import LessonError, find_lesson
 from tools import ENVIRONMENT
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from everyrank._imports import after_import
+from everyrank._base.imports import after_import
 from everyrank._launch.cells import in_notebook
 
 # Where nothing can be redrawn, as in a log, a bar gets a line this often, and at its end.

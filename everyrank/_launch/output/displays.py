@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from everyrank._imports import after_import
+from everyrank._base.imports import after_import
 
 send: Callable[..., None] | None = None
 """Set in the ranks of a notebook."""

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
+from everyrank._base.channel import wait_until
 from everyrank._launch import shipping
 from everyrank._launch.own_modules import imported, outline
 from everyrank._launch.own_modules.outline import OPAQUE, SCALARS, Address, Alias, Entry
 from everyrank._launch.shipping import Call, save_call
-from everyrank._watch.channel import wait_until
 
 Marks = dict[Address, object]
 _CACHE = type(functools.cache(print))

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from everyrank._base.imports import find_with_later
 from everyrank._launch.own_modules.outline import ORDER, Address, Outliner, parts
 from everyrank._launch.own_modules.per_rank import Target, Tracer
 
@@ -126,12 +127,10 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if type(spec.loader) is SourceFileLoader and _is_own(spec):
-                    spec.loader = _Loader(name, spec.loader.path)
-                return spec
-        return None
+        spec = find_with_later(self, name, path, target)
+        if spec and type(spec.loader) is SourceFileLoader and _is_own(spec):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
 
 
 class _Loader(SourceFileLoader):

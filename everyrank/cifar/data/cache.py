@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from everyrank._atomic import atomic_write, remove_partials
+from everyrank._base.atomic import atomic_write, remove_partials
 
 from .dataset import Dataset, as_split, is_complete
 from .files import folder_files

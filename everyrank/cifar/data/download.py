@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 from filelock import FileLock
 from tqdm import tqdm
 
-from everyrank._atomic import atomic_write, remove_partials
+from everyrank._base.atomic import atomic_write, remove_partials
 
 from .cache import cache_dir
 from .dataset import DataError

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from everyrank._atomic import atomic_write
+from everyrank._base.atomic import atomic_write
 from everyrank.cifar._archive import DamagedError, load_verified
 
 from .config import ConfigError

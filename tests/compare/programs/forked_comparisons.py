@@ -23,9 +23,9 @@ from pathlib import Path
 from unittest import mock
 
 from everyrank._cli import compare as command
-from everyrank._compare import confine, inside
+from everyrank._tools.compare import confine, inside
+from everyrank._tools.watch.attach import attach
 from everyrank._torch.source import LAZY_IMPORTS
-from everyrank._watch.inside.attach import attach
 
 
 class Forked(multiprocessing.get_context("fork").Process):
@@ -57,7 +57,7 @@ class Forked(multiprocessing.get_context("fork").Process):
             runpy.run_path(self.words[0], run_name="__main__")
         finally:  # What Python does at exit, and multiprocessing doesn't.
             sys.last_value = sys.exc_info()[1]
-            sys.modules["everyrank._compare.inside.chance"]._chance.recorder.at_exit()
+            sys.modules["everyrank._tools.compare.inside.randomness"]._randomness.recorder.at_exit()
 
     def poll(self):
         return self.exitcode

@@ -25,7 +25,7 @@ def after_filling(ending):
     dist.barrier()
     if dist.get_rank() == 0:
         fill()
-    for _ in range(600):  # onto pages of the explainer's board that nobody has touched
+    for _ in range(600):  # onto pages of the explainer's shared file that nobody has touched
         dist.all_reduce(torch.ones(1))
     if dist.get_rank() == 1 and ending == "raise":
         raise KeyError("its own error")

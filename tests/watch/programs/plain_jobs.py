@@ -130,7 +130,8 @@ def rank_1_raises(rank):
 @job()
 def rank_0_has_gone_and_gloo_says_nothing(rank):
     """As on macOS and Windows, where no wait learns that a connection has closed."""
-    from everyrank._watch.inside import attach, ending
+    from everyrank._guard import ending
+    from everyrank._tools.watch import attach
 
     ending.close_connections, ending._WAKING_SECONDS = lambda group: None, 1
     join()
@@ -324,14 +325,14 @@ def log_is_full(rank):
 
 @job()
 def the_watcher_has_a_bug(rank):
-    from everyrank._watch import hooks
+    from everyrank._trace import hooks
 
     join()
     total()
     if rank == 0:
         hooks.find_site = None
     else:
-        hooks.ledger.track = None
+        hooks.call_log.track = None
     train(each_step=lambda step: time.sleep(3 * (step == rank)))
 
 

@@ -1,6 +1,0 @@
-"""Pure functions of the ranks' records. They read no clock and no file, and need no PyTorch."""
-
-from everyrank._watch.judge.analysis import Fault, find_fault
-from everyrank._watch.judge.wording import Finding, explain_fault, explain_timeout
-
-__all__ = ["Fault", "Finding", "explain_fault", "explain_timeout", "find_fault"]
