@@ -65,8 +65,9 @@ def run(command: str, folder: str | os.PathLike[str] | None = None, status: int 
     It runs in ``folder``, or else in an empty one. A word such as ``examples/train.py`` names that
     example. As in a shell, ``NAME=value`` at the start sets a variable, and ``2>&1`` at the end
     adds the standard error to the output. The command is no part of a job that this process may be
-    in, and listens on loopback alone, as a terminal's ``torchrun`` does not. If it ends with
-    another ``status``, the error holds its output.
+    in, and listens on loopback alone, as a terminal's ``torchrun`` does not. On Linux that
+    forks its workers, to spare them the import of PyTorch. If the command ends with another
+    ``status``, the error holds its output.
     """
     if folder is None:
         with tempfile.TemporaryDirectory() as empty:

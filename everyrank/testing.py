@@ -124,7 +124,7 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
             asked = os.environ.get("EVERYRANK_DEVICE")
             _skip(f"EVERYRANK_DEVICE={asked}" if asked else "this machine has no accelerator")
         if torch.device(device_type).type != str(found):
-            _fail(f"EVERYRANK_DEVICE={device_type} was asked for, but this machine has none.")
+            raise RuntimeError(f"EVERYRANK_DEVICE={device_type} was asked for, but none is here.")
     chosen = torch.device(device_type)
     _skip_unless_capable(request.node, chosen.type)  # Before other fixtures put work on it.
     return chosen

@@ -35,7 +35,9 @@ class Trial(NamedTuple):
             printed.extend([content.get("text", ""), *content.get("traceback", [])])
 
         execute(self.code, output_hook=collect, timeout=300)
-        text = "".join(printed)
+        self.judge("".join(printed))
+
+    def judge(self, text: str) -> None:
         verdicts = re.findall(f"^({OPEN}|{WRONG}|{SOLVED})", text, re.MULTILINE)
         # A wrong answer that merely crashes, on a typing slip say, proves nothing about the check.
         slip = re.search(r"raised (Name|Syntax|Attribute|Import)Error", text)

@@ -4,14 +4,13 @@
 """
 
 import contextlib
-import os
-import runpy
 import socket
 import sys
 from typing import Any
 
 import torch.distributed as dist
 
+from everyrank._launch.forking import run_as_python
 from everyrank.accelerator import uses_libuv
 
 _LOOPBACK = ("127.0.0.1", "localhost")
@@ -47,16 +46,6 @@ def confine_stores() -> None:
     store.__init__ = init
 
 
-def main() -> None:
-    confine_stores()
-    if sys.argv[1] == "-m":
-        del sys.argv[:2]
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        del sys.argv[0]
-        sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
-        runpy.run_path(sys.argv[0], run_name="__main__")
-
-
 if __name__ == "__main__":
-    main()
+    confine_stores()
+    run_as_python(sys.argv[1:])

@@ -159,7 +159,7 @@ def test_gpus_that_are_counted_but_do_not_start_are_an_error(machine, monkeypatc
     with pytest.raises(RuntimeError, match=r"counts 8 cuda .* can't start.*EVERYRANK_DEVICE=cpu"):
         init_distributed()
     monkeypatch.setenv("EVERYRANK_DEVICE", "cpu")
-    assert decide(find_place()).device == CPU
+    assert decide(find_place() or ALONE).device == CPU
 
 
 @pytest.mark.parametrize("where", ["SLURM_JOB_ID=7", "PBS_JOBID=7.pbs", "WORLD_SIZE=16"])

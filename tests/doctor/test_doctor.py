@@ -14,6 +14,7 @@ import pytest
 import torch.distributed as dist
 
 import everyrank
+from everyrank._base.launchers import TORCHRUNS
 from everyrank._cli import main
 from everyrank._tools.doctor import alone, bounded, devices, job, machine, trial, variables
 from everyrank._tools.doctor.compare import merge
@@ -25,7 +26,7 @@ from everyrank.accelerator import Place
 @pytest.fixture(autouse=True)
 def clean_shell(monkeypatch):
     for name in list(os.environ):
-        if name in job.OF_A_JOB or re.match("EVERYRANK_|SLURM_|.*_(IFNAME|DEVICES)$", name):
+        if name in TORCHRUNS or re.match("EVERYRANK_|SLURM_|.*_(IFNAME|DEVICES)$", name):
             monkeypatch.delenv(name)
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
     yield
@@ -100,7 +101,7 @@ def test_a_stale_job_is_named_and_a_real_all_reduce_still_runs(doctor):
         ({"GLOO_SOCKET_IFNAME": "absent0"}, 1, "(127.0.0.1)"),
         ({"NCCL_SOCKET_IFNAME": "absent"}, 0, "matches no interface"),
         ({"TMPDIR": f"{__file__}/x"}, 1, "Set TMPDIR"),
-        ({"EVERYRANK_DEVICE": "gpu"}, 1, "EVERYRANK_DEVICE=gpu is not a device type"),
+        ({"EVERYRANK_DEVICE": "gpu"}, 1, "'gpu' was asked for"),
         ({"EVERYRANK_START_METHOD": "x"}, 1, "won't work here"),
         ({"EVERYRANK_CIFAR10": f"{__file__}/x"}, 1, "doesn't exist"),
         ({"EVERYRANK_CACHE": f"{__file__}/x"}, 1, "can't be written to"),

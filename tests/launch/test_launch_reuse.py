@@ -26,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from everyrank import DeadlockError, launch, record
 from everyrank._launch import client, limits
-from everyrank._launch.server import Server
+from everyrank._launch.server import python_command
 
 pytestmark = [
     pytest.mark.parametrize("start_method", ["spawn"], indirect=True),
@@ -175,9 +175,15 @@ def test_idle_ranks_count_as_free_memory_and_a_dead_one_is_replaced(total, monke
     assert survivors([victim]) == [] and ranks < pids(total)
 
 
-def test_idle_ranks_end_when_told(tmp_path, survivors):
-    server = Server(tmp_path, fork=False)
-    server.idle = [server._idle_or_new()]
-    rank = psutil.Process(server.idle[0].pid)
-    server.end_idle()
-    assert survivors([rank]) == [] and (tmp_path / "idle").read_text() == "0"
+def test_idle_ranks_end_by_themselves(monkeypatch, survivors):
+    def impatient(module, *args):
+        *python, code = python_command(module, *args)
+        return [
+            *python,
+            code.replace("main(*", f"sys.modules[{module!r}].IDLE_SECONDS = 1; main(*"),
+        ]
+
+    monkeypatch.setattr(client, "python_command", impatient)
+    monkeypatch.setattr(client, "_client", None)
+    [rank] = map(psutil.Process, pids(size=1))
+    assert survivors([rank]) == [] and client._client.is_alive()

@@ -30,29 +30,37 @@ def deciding_literals(source):
             return printed(parent)
         return isinstance(parent, ast.Call) and ast.unparse(parent.func) == "print"
 
-    return [
-        node.lineno
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant)
-        and VENDOR.fullmatch(str(node.value))
-        and not printed(node)
-    ]
+    def decides(node):
+        if isinstance(node, ast.Attribute):
+            # DataParallel, which one lesson shows, runs on no other vendor's devices.
+            asks = ast.unparse(parents[node]) == "torch.cuda.is_available"
+            return node.attr in ("cuda", "NCCL", "is_nccl_available") and not asks
+        return isinstance(node, ast.Constant) and VENDOR.fullmatch(str(node.value))
+
+    return [node.lineno for node in ast.walk(tree) if decides(node) and not printed(node)]
+
+
+def planted(line):
+    """Return a real lesson with that line at its end, and the line's number."""
+    source = find_lesson("ddp_basics").read() + line
+    return source, len(source.splitlines())
 
 
 @pytest.mark.parametrize(
-    ("source", "lines"),
+    "line",
     [
-        ("if device.type == 'cuda': pass", [1]),
-        ("print(backend in ('gloo', 'NCCL'))", [1]),
-        ("init_process_group('cpu:gloo,cuda:nccl')", [1]),
-        ("x.to(f'cuda:{rank}')", [1]),
-        ("name = 'cuda'\nx.to(name)", [1]),
-        ("print('cuda', f'cuda:{rank}')  # 'nccl'", []),
-        ("message = 'cuda is one of several'", []),
+        "if device.type == 'cuda': pass",
+        "print(backend in ('gloo', 'NCCL'))",
+        "init_process_group('cpu:gloo,cuda:nccl')",
+        "x.to(f'cuda:{rank}')",
+        "x.cuda()",
+        "torch.cuda.synchronize()",
+        "init_process_group(dist.Backend.NCCL)",
     ],
 )
-def test_the_search_for_literals(source, lines):
-    assert deciding_literals(source) == lines
+def test_a_vendor_planted_in_a_lesson_is_found(line):
+    source, number = planted(line)
+    assert deciding_literals(source) == [number]
 
 
 @pytest.mark.parametrize("name", all_lessons())
@@ -72,6 +80,8 @@ def signs_of_a_harness(source):
                 lines.append(node.lineno)
             case ast.Name(id=name) | ast.alias(name=name) | ast.ImportFrom(module=name):
                 lines += [node.lineno] * bool(HARNESS & set(name.split(".")))
+            case ast.Call(ast.Name("getattr"), [_, ast.Constant(name), *_]) if name[0] == "_":
+                lines.append(node.lineno)
             case ast.AnnAssign(annotation=ast.Name(id="Any")) if node.value:
                 lines.append(node.lineno)
             case ast.Assert(msg=None) if re.fullmatch(r"\S+ is not None", ast.unparse(node.test)):
@@ -80,18 +90,20 @@ def signs_of_a_harness(source):
 
 
 @pytest.mark.parametrize(
-    ("source", "lines"),
+    "line",
     [
-        ("from unittest import mock\nfrom unittest.mock import patch", [1, 2]),
-        ("text = inspect.getsource(f)", [1]),
-        ("torch._C.thing()\nsuper().__init__()", [1]),
-        ("group: Any = new()\nsizes: list[int] = []", [1]),
-        ("assert p.grad is not None\nassert x is not None, 'why'", [1]),
-        ("x = 1\ny = 2  # type: ignore", [2]),
+        "from unittest.mock import patch",
+        "text = inspect.getsource(f)",
+        "torch._C.thing()",
+        "getattr(torch, '_C')",
+        "group: Any = new()",
+        "assert p.grad is not None",
+        "y = 2  # type: ignore",
     ],
 )
-def test_the_search_for_a_harness(source, lines):
-    assert signs_of_a_harness(source) == lines
+def test_a_harness_planted_in_a_lesson_is_found(line):
+    source, number = planted(line)
+    assert signs_of_a_harness(source) == [number]
 
 
 def run(folder, *arguments):
@@ -126,7 +138,7 @@ def most_ranks(source):
     return max([2, *numbers(re.findall(r"world_size=\(?(\w+)", source), source)])
 
 
-# Each takes as long as its notebook, so `make test` tries one and `make test-slow` the rest.
+# Each takes as long as its notebook, so `make test-tools` tries one and `make test-slow` the rest.
 @pytest.mark.parametrize(
     "name",
     [
@@ -190,7 +202,6 @@ def test_an_exercise_is_tried_on_several_numbers_of_ranks(name):
 
 @pytest.mark.parametrize("name", all_lessons())
 def test_an_exercise_has_three_more_wrong_answers(name):
-    """The notebook's own test tries them."""
     answers = wrong_answers(find_lesson(name).notebook).values()
     assert len({ast.dump(ast.parse(code)) for code in answers}) >= 3
 

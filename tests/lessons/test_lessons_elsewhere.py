@@ -1,29 +1,14 @@
 """Parts of lessons under conditions that other hardware brings, imitated on the CPU."""
 
-import ast
-
 import pytest
 import torch
+from lesson_parts import borrow
 from torch import nn
 from torch.testing import assert_close
 
 from everyrank import launch
-from everyrank._base.lessons import find_lesson
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
-
-
-def borrow(lesson, *names):
-    """Run only a lesson's imports, and the first statement that defines each of ``names``."""
-    namespace, missing = {"__name__": "__main__"}, set(names)
-    for node in ast.parse(find_lesson(lesson).read()).body:
-        name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else None
-        name = getattr(node, "name", name)
-        if missing and (name in missing or isinstance(node, ast.Import | ast.ImportFrom)):
-            exec(compile(ast.Module([node], []), lesson, "exec"), namespace)
-            missing.discard(name)
-    assert not missing
-    return namespace
 
 
 def test_ranks_can_meet_at_a_file_as_devices_says(tmp_path):
@@ -42,8 +27,7 @@ def test_ranks_can_meet_at_a_file_as_devices_says(tmp_path):
 
 @pytest.mark.parametrize(("lr", "momentum"), [(1.0, 0.0), (0.7, 0.6)])
 def test_diloco_follows_one_process_that_plays_every_rank(lr, momentum):
-    names = "(RANKS, ROUNDS, PERIOD)", "STEPS", "(first, second)", "(inputs, held_out)", "error_of"
-    names += "make_model", "make_optimizer", "fit", "my_share", "diloco"
+    names = "inputs", "held_out", "error_of", "make_model", "make_optimizer", "diloco"
     torch.manual_seed(0)
     lesson = borrow("less_communication", *names)
     error_of, as_vector = lesson["error_of"], nn.utils.parameters_to_vector
@@ -68,8 +52,7 @@ def test_diloco_follows_one_process_that_plays_every_rank(lr, momentum):
 
 
 def test_data_and_evaluation_trains_where_a_move_replaces_the_parameters():
-    names = "inputs", "labels", "batches", "streams", "make_model", "train_unevenly"
-    train = borrow("data_and_evaluation", *names)["train_unevenly"]
+    train = borrow("data_and_evaluation", "train_unevenly")["train_unevenly"]
 
     def train_with_replacement():
         torch.__future__.set_overwrite_module_params_on_conversion(True)
@@ -80,8 +63,7 @@ def test_data_and_evaluation_trains_where_a_move_replaces_the_parameters():
 
 def test_fast_cifars_comparison_survives_tf32(monkeypatch):
     monkeypatch.setenv("EVERYRANK_CIFAR10", "generated")
-    names = "data", "shuffled", "sample", "OneAtATime", "batches", "train"
-    train = borrow("fast_cifar", *names)["train"]
+    train = borrow("fast_cifar", "train")["train"]
 
     def losses(channels_last, heeds_the_switch):
         """Only the kernel for channels-last uses TF32, which is the worst case."""

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 
 import pytest
 
@@ -21,6 +22,15 @@ os.write(1, (json.dumps(found) + "\\n").encode())
 dist.barrier()
 dist.destroy_process_group()
 sys.exit(attempt < int(sys.argv[1]))
+"""
+WORKER = """
+import atexit, os, sys, torch
+said = f"{__name__} {sys.argv[1]} {torch.get_num_threads()} {torch.rand(1).item()}"
+said += " forked\\n" if "everyrank" in sys.modules else " spawned\\n"
+atexit.register(os.write, 1, said.encode())
+file = open(f"left {os.environ['RANK']}", "w")
+file.write("open")
+sys.exit("as asked" if sys.argv[1] == "fail" else None)
 """
 # PyTorch's Windows build refuses any TCPStore that asks for libuv, even a client.
 WITHOUT_LIBUV = """
@@ -65,7 +75,8 @@ def test_a_job_whose_rank_0_serves_a_store_at_each_restart(script):
 def test_two_agents_without_libuv(script, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_LIBUV)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setenv("USE_LIBUV", "0")  # The default on Windows
+    monkeypatch.setenv("USE_LIBUV", "0")  # The defaults on Windows
+    monkeypatch.setenv("EVERYRANK_START_METHOD", "spawn")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = f"torchrun --nnodes 2 --master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
     outputs = examples.run_together(
@@ -75,3 +86,26 @@ def test_two_agents_without_libuv(script, tmp_path, monkeypatch):
         }
     )
     assert [listeners(output) for output in outputs] == [[[1, 1]], [[1, 0]]]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_starts_and_ends_as_a_new_interpreter_does(script, monkeypatch, method):
+    if method == "fork" and sys.platform != "linux":
+        pytest.skip("only Linux forks")
+    monkeypatch.setenv("EVERYRANK_START_METHOD", method)
+    script.write_text(WORKER)
+    output = examples.run(f"torchrun --standalone --nproc-per-node 2 {script} word", script.parent)
+    first, second = (line.split() for line in output.splitlines())
+    assert first[:3] == second[:3] == ["__main__", "word", "1"] and first[3] != second[3]
+    assert first[4] == f"{method}ed"
+    assert [(script.parent / f"left {rank}").read_text() for rank in "01"] == ["open"] * 2
+    failure = examples.run(f"torchrun --standalone {script} fail 2>&1", script.parent, status=1)
+    assert "as asked" in failure and "exitcode  : 1" in failure
+
+
+@pytest.mark.parametrize("name", ["hello_ddp.py", "score.py"])
+def test_the_first_examples_run_in_new_interpreters(plain_environment, monkeypatch, name):
+    monkeypatch.setenv("EVERYRANK_START_METHOD", "spawn")
+    output = examples.run(f"torchrun --standalone --nproc-per-node 2 examples/{name}")
+    first, second = output.splitlines()[-2:]
+    assert first.split()[-1] == second.split()[-1]

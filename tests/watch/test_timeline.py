@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import Event, RankError, Timeline, figures, launch, record, span
 from everyrank._draw.colors import tint
+from everyrank._trace.recorder import Recording
+from everyrank._trace.time_use import TimeUse
 
 
 def program():
@@ -112,7 +114,7 @@ def test_the_figure_has_a_bar_for_each_event(timeline):
 def test_a_name_is_drawn_as_text_where_it_fits_and_bars_cost_no_artist_each():
     timeline = Timeline()
     short = [Event(0, f"step {n}", (), 0, 1 + n / 2000, 1 + (n + 1) / 2000) for n in range(2000)]
-    timeline._add([Event(0, "cost $5_$", (), 0, 1e-9, 1), *short])
+    timeline._add({0: Recording([Event(0, "cost $5_$", (), 0, 1e-9, 1), *short], TimeUse())}, 1)
     fig, ax = figures.subplots()
     figures.draw_timeline(ax, timeline)
     renderer = FigureCanvasAgg(fig).get_renderer()

@@ -274,25 +274,34 @@ for line in totals:
 # %%
 # If that command stalls in your terminal, the machine's name may not resolve: add
 # ``--local-addr 127.0.0.1``, as ``examples.run`` does. ``examples.run`` also keeps the job on
-# loopback, where ``torchrun`` listens on every interface. On Windows, type it under WSL.
+# loopback, where ``torchrun`` listens on every interface, and on Linux it forks the ranks, so that
+# they needn't each import PyTorch. On Windows, type the command under WSL.
 #
 # The helper
 # ----------
 # You need not write ``setup`` again. The course's helper, ``everyrank/accelerator.py``, is one file
-# that takes the same three steps. It also reads the variables of Slurm's ``srun`` and of
-# ``mpirun``, and says why whenever it passes an accelerator over (:doc:`/launch` has the whole
-# rule). It imports only PyTorch and the standard library, so copy it beside your own script:
+# that takes the same steps. It imports only PyTorch and the standard library, so copy it beside
+# your own script, and call :func:`~everyrank.init_distributed`. It chooses by three rules:
 #
-# .. code-block:: python
+# - With no accelerator, or one without collectives such as MPS, it takes the CPU.
+# - With fewer GPUs than ranks on your own machine it takes the CPU, and says so.
+# - In a scheduler's job or across machines, where nobody reads that line, too few GPUs is an error.
+#   So are GPUs that are counted and don't start, anywhere.
 #
-#    from accelerator import init_distributed
-#
-#    device = init_distributed()
-#
-# ``python -c "import everyrank.accelerator as a; print(a.__file__)"`` shows where it is. Its only
-# other public function is :func:`~everyrank.current_device`. Everything else in ``everyrank`` is
-# a tool for learning and debugging, which your training script does without. That includes
-# ``launch``, which from here on has the helper set up each rank of a lesson.
+# Here is all of it. Read ``init_distributed``, ``best_device`` and ``join_group`` first: they are
+# ``setup`` again. The rest reads the variables of Slurm's ``srun`` and ``mpirun``, and sees to it
+# that ranks which were started together never train apart, or wait for each other in silence.
+
+from pathlib import Path
+
+from everyrank import accelerator
+
+print(Path(accelerator.__file__).read_text(encoding="utf-8"), end="")
+
+# %%
+# ``accelerator.__file__`` says where to copy it from. Everything else in ``everyrank`` is a tool
+# for learning and debugging, which your training script does without. That includes ``launch``,
+# which from here on has the helper set up each rank of a lesson.
 #
 # Takeaways
 # ---------

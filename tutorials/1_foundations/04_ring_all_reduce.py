@@ -311,12 +311,12 @@ def predicted_seconds(N: int, S: float, alpha: float, beta: float) -> dict[str, 
     }
 
 
-print(f"{'ranks':>5}{'vector':>8}", *(f"{name:>12}" for name in ours))
+print(f"{'ranks':>5}{'vector':>8}", *(f"{name + ', ms':>12}" for name in ours))
 for label, size, winner in [("4 kB", 4e3, "tree"), ("1 GB", 1e9, "ring")]:
     for N in (8, 1024):
         times = predicted_seconds(N, size, alpha=10e-6, beta=25e9)
         assert times[winner] == min(times.values())
-        print(f"{N:>5}{label:>8}", *(f"{1000 * seconds:9.2f} ms" for seconds in times.values()))
+        print(f"{N:>5}{label:>8}", *(f"{1000 * seconds:12.2f}" for seconds in times.values()))
 
 # %%
 # A rank's bytes in the ring hardly grow with :math:`N`, but its steps do. So the tree wins for

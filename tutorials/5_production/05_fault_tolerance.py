@@ -171,8 +171,7 @@ examples.show("resumable.py", "train")
 # ``torchrun --max-restarts 2`` watches its ranks. When one fails, it stops the others and runs the
 # script again from the top, up to twice, counting in ``TORCHELASTIC_RESTART_COUNT``. We use both
 # restarts. ``examples/resumable_killed.py`` runs that loop, with a save every five steps, and has
-# two ranks die by ``SIGKILL``. It can't be caught, so neither gets to tidy up. Three rounds of
-# importing torch take a while.
+# two ranks die by ``SIGKILL``. It can't be caught, so neither gets to tidy up.
 
 import re
 import sys

@@ -84,6 +84,7 @@ with record() as sound:
     launch(train, lambda: from_memory(60))
 
 print(sound.summary())
+assert ": the input." not in sound.summary()
 
 # %%
 # Some waiting is normal: no two ranks finish a step at quite the same moment. If other programs
@@ -109,6 +110,7 @@ with record() as straggling:
     launch(train, from_memory, send_to_dashboard)
 
 print(straggling.summary())
+assert "a straggler, rank 0" in straggling.summary()
 
 # %%
 # The rank at fault is the one that waits *least*. Its extra time is found by subtraction: take its
@@ -167,6 +169,7 @@ with record() as starved:
     launch(train, from_storage)
 
 print(starved.summary())
+assert ": the input." in starved.summary()
 
 # %%
 # A read needn't be fast if it starts early, and a ``DataLoader`` with ``num_workers`` reads ahead
@@ -213,6 +216,7 @@ with record() as exposed:
     launch(train_table, device="cpu")
 
 print(exposed.summary())
+assert f"DDP made {MICRO_BATCHES} rounds of all-reduce" in exposed.summary()
 
 # %%
 # Here no rank is spared. The cures are to send less, as in :lesson:`less_communication`, to give
