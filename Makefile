@@ -23,22 +23,26 @@ NEEDS.lesson-cifar_training := pyarrow
 NEEDS.lesson-fast_cifar := pyarrow
 NEEDS.lesson-frameworks := accelerate lightning transformers
 NEEDS.lesson-real_deepspeed := deepspeed pyarrow
+NEEDS.lesson-testing_on_any_device := expecttest pytest
 LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
 NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
-NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-design sphinx-gallery
-NEEDS.docs := $(NEEDS.notebooks) hatchling pydata-sphinx-theme sphinx-copybutton
+NEEDS.notebooks := $(LESSONS_NEED) docutils ipykernel jupyter-client nbclient nbformat sphinx sphinx-gallery
+NEEDS.docs := $(NEEDS.notebooks) hatchling myst-parser pydata-sphinx-theme sphinx-argparse sphinx-copybutton sphinx-design
 # After the checkers come the packages whose types mypy reads.
-NEEDS.lint := import-linter mypy ruff hatchling ipykernel jupyter-client lightning nbclient nbformat peft sphinx transformers
-NEEDS.test := $(NEEDS.docs) nbval pytest-xdist peft py-spy
-NEEDS.test-sim := $(LESSONS_NEED) ipykernel nbformat nbval pytest-xdist
-NEEDS.test-colab := ipykernel nbformat nbval pyarrow pytest-xdist
-# pytest loads conftest.py, which imports nbformat.
-NEEDS.test-cluster := nbformat
-NEEDS.test-package := hatchling nbformat
-NEEDS.test-site := jupyterlab nbformat playwright
+NEEDS.lint := import-linter mypy ruff hatchling ipykernel jupyter-client lightning nbclient nbformat peft pytest sphinx transformers
+# What pytest needs to load conftest.py and its options.
+PYTEST_NEEDS := nbformat pytest pytest-xdist
+NEEDS.test := $(NEEDS.notebooks) $(PYTEST_NEEDS) nbval
+NEEDS.test-tools := $(NEEDS.docs) $(NEEDS.test) peft py-spy
+NEEDS.test-sim := $(LESSONS_NEED) $(PYTEST_NEEDS) ipykernel nbval
+NEEDS.test-colab := $(PYTEST_NEEDS) ipykernel nbval pyarrow
+NEEDS.test-cluster := $(PYTEST_NEEDS)
+NEEDS.test-package := $(PYTEST_NEEDS) hatchling
+NEEDS.test-site := $(PYTEST_NEEDS) jupyterlab playwright
 NEEDS.bench := accelerate deepspeed ipyparallel peft pyarrow torchvision transformers
 
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # A file here for each thing installed. Another build, pin or need makes it another folder.
 HAVE := .venv/installed/$(TORCH)-$(firstword $(shell cat Makefile requirements.txt pyproject.toml .ci/colab.txt | cksum))
@@ -60,14 +64,14 @@ COUNT_MATTERS := devices ddp_basics sharded_checkpoints putting_it_together test
 CORE := ddp_basics object_collectives cifar_training
 notebooks_of = $(foreach name,$(1),notebooks/*/[0-9][0-9]_$(name).ipynb)
 ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \
-  $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.fallbacks
+  $(PYTEST) --nbval --warm --wrong-answers -p tools.fallbacks
 
-.PHONY: needs-for-ci help run lab test test-colab test-sim test-slow test-cluster test-package test-site lint notebooks pages docs serve bench
+.PHONY: needs-for-ci help run lab test test-tools test-colab test-sim test-slow test-cluster test-package test-site lint notebooks welcome docs serve bench
 .NOTPARALLEL:
 
 # Tests have more processes than cores, so a thread that spins only delays another.
-test test-colab test-sim test-cluster test-site: export OMP_WAIT_POLICY := PASSIVE
-test test-colab test-sim test-cluster test-site: export TESTS_QUICK_START := 1
+test test-tools test-colab test-sim test-cluster test-site: export OMP_WAIT_POLICY := PASSIVE
+test test-tools test-colab test-sim test-cluster test-site: export TESTS_QUICK_START := 1
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -81,13 +85,20 @@ lab: $(HAVE)/lab ## Open the course in JupyterLab, on its welcome page
 	@# Served from here, because pages link to files outside notebooks/.
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/welcome.ipynb .
 
-test: lint $(HAVE)/test $(HAVE)/quick-start ## Run lint, types, unit tests and all notebooks
-	$(BIN)/python -m tools.notebooks --check
-	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval tests notebooks
+test: $(HAVE)/test $(HAVE)/quick-start ## Run the helper's tests and every notebook (LESSON=name for one)
+	$(BIN)/python -m tools.notebooks --check $(LESSON)
+ifdef LESSON
+	$(GENERATED) $(BIN)/python -m pytest -q --nbval $(call notebooks_of,$(LESSON))
+else
+	$(GENERATED) $(PYTEST) --nbval --warm notebooks tests/accelerator
+endif
+
+test-tools: $(HAVE)/test-tools $(HAVE)/quick-start ## Test the launcher, the trainer, the tools and the exercises' wrong answers
+	$(GENERATED) $(PYTEST) --ignore tests/accelerator tests
 
 test-colab: $(HAVE)/colab-kernel $(HAVE)/quick-start ## Run the core notebooks and the guide on Colab's IPython
 	$(GENERATED) PYTHONPATH="$(CURDIR)/$(HAVE)/colab" \
-	  $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --nbval -p tools.colab \
+	  $(PYTEST) --nbval -p tools.colab \
 	  tests/launch/test_launch_in_a_kernel.py $(call notebooks_of,$(CORE)) notebooks/live_ranks.ipynb
 
 test-sim: ## Run the lessons and the trainer on a simulated accelerator (needs a C++ compiler)
@@ -95,7 +106,7 @@ ifeq ($(shell command -v $(CXX)),)
 	@echo "Skipping test-sim: there is no C++ compiler named $(CXX). Install one, or name it in CXX."
 else
 	CXX="$(CXX)" $(BIN)/python tests/sim/build.py build/sim
-	CXX="$(CXX)" $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m sim tests/sim
+	CXX="$(CXX)" $(PYTEST) -m sim tests/sim
 	SIM_DEVICES=8 $(ON_SIM) notebooks
 	SIM_DEVICES=2 $(ON_SIM) $(call notebooks_of,$(COUNT_MATTERS))
 	SIM_DEVICES=1 $(ON_SIM) $(call notebooks_of,$(COUNT_MATTERS))
@@ -103,8 +114,8 @@ else
 test-sim: $(HAVE)/test-sim $(HAVE)/quick-start
 endif
 
-test-slow: $(HAVE)/test ## Run the full-size and long tests, which `make test` leaves out
-	$(GENERATED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m slow --ignore $(REAL_DATA) tests
+test-slow: $(HAVE)/test-tools ## Run the full-size and long tests
+	$(GENERATED) $(PYTEST) -m slow --ignore $(REAL_DATA) tests
 	$(BIN)/python -m pytest -q -rs -m slow $(REAL_DATA)
 
 test-cluster: $(HAVE)/test-cluster $(HAVE)/quick-start ## Run jobs across network namespaces, Slurm and mpirun (needs root)
@@ -116,7 +127,7 @@ test-package: $(HAVE)/test-package ## Install from a wheel and from a git URL, a
 test-site: $(HAVE)/quick-start docs $(HAVE)/test-site ## Build the site, and open every page in Chromium
 	$(BIN)/python -m pytest -q -rs -m site tests/site
 
-lint: $(HAVE)/lint ## Run ruff, mypy and import-linter only
+lint: $(HAVE)/lint ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(LESSON_TYPES) tutorials & $(BIN)/mypy $(SOURCE); status=$$?; wait $$! && exit $$status
@@ -125,8 +136,8 @@ lint: $(HAVE)/lint ## Run ruff, mypy and import-linter only
 notebooks: $(HAVE)/notebooks ## Regenerate notebooks/ from tutorials/ (LESSON=name for one)
 	$(BIN)/python -m tools.notebooks $(LESSON)
 
-pages: $(HAVE)/notebooks ## Regenerate the welcome page, and notebooks/docs/ from docs/
-	$(BIN)/python -m tools.pages
+welcome: $(HAVE)/notebooks ## Regenerate the welcome page, after a title has changed
+	$(BIN)/python -m tools.welcome
 
 docs: $(HAVE)/docs ## Build the site in docs/_build/html
 	@# Read every page afresh: Sphinx would not repeat a warning about an unchanged one.

@@ -4,26 +4,29 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 
 project = "everyrank"
 # The GitHub workflow sets this. Without it, the site offers a wheel: see tools/downloads.py.
 repository = os.environ.get("SITE_REPOSITORY", "")
 extensions = [
+    "myst_parser",
     "sphinx.ext.autodoc",
     "sphinx.ext.napoleon",
     "sphinx_copybutton",
     "sphinx_design",
-    "tools.flags",
+    "sphinxarg.ext",
     "tools.downloads",
     "tools.error_search",
     "tools.gallery",
     "tools.mathml",
-    "tools.moved",
+    "tools.pages",
     "tools.stepper",
 ]
 exclude_patterns = ["_build"]
-moved_pages = {"hardware": "install#hardware"}
+myst_enable_extensions = ["dollarmath"]
+smartquotes_action = "qe"  # Not dashes, which would spoil flags.
 templates_path = ["_templates"]
 autodoc_member_order = "bysource"
 python_maximum_signature_line_length = 88

@@ -16,6 +16,7 @@ import socket
 import sys
 import tempfile
 import time
+import weakref
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
@@ -25,6 +26,8 @@ import torch
 import torch.distributed as dist
 
 __all__ = ["current_device", "init_distributed"]
+
+_devices: weakref.WeakKeyDictionary[object, torch.device] = weakref.WeakKeyDictionary()
 
 
 def init_distributed(
@@ -56,7 +59,9 @@ def current_device() -> torch.device:
     """Return this rank's device, or outside a group, the one that a lone process would get."""
     if not dist.is_initialized():
         return choose_device(Place(0, 1, 0, 1), None)[0]
-    found = torch.accelerator.current_accelerator()
+    if dist.group.WORLD in _devices:
+        return _devices[dist.group.WORLD]
+    found = torch.accelerator.current_accelerator()  # The group was made by hand.
     in_use = found and f":{collective_backend(found.type)}" in dist.get_backend_config()
     if found and in_use and torch.accelerator.is_available():
         return torch.device(found.type, torch.accelerator.current_device_index())
@@ -158,7 +163,7 @@ def choose_device(place: Place, asked: str | torch.device | None) -> tuple[torch
     asked = asked or os.environ.get("EVERYRANK_DEVICE")
     if str(asked).partition(":")[0] == "cpu":
         return torch.device("cpu"), ""
-    device, note = best_device(place)
+    device, note = best_device(place, alone_asks=bool(asked) and place.world_size == 1)
     if asked and str(asked) not in (device.type, str(device)):
         raise RuntimeError(
             f"'{asked}' was asked for, by device= or EVERYRANK_DEVICE, but this rank would get "
@@ -167,11 +172,11 @@ def choose_device(place: Place, asked: str | torch.device | None) -> tuple[torch
     return device, f"Using the CPU. {note}" if note and device.type == "cpu" else note
 
 
-def best_device(place: Place) -> tuple[torch.device, str]:
+def best_device(place: Place, alone_asks: bool) -> tuple[torch.device, str]:
     cpu, found = torch.device("cpu"), torch.accelerator.current_accelerator()
     if not found or not (count := torch.accelerator.device_count()):
         return cpu, ""
-    if not collective_backend(found.type):
+    if not (collective_backend(found.type) or alone_asks):
         return cpu, f"This PyTorch has no backend for collectives on {found.type}."
     note = ""
     if slurm_deals_out_devices(place, count):
@@ -218,9 +223,10 @@ _kept: list["dist.Store"] = []  # Rank 0's server must not end while a peer stil
 def join_group(
     place: Place, device: torch.device, store: "dist.Store", timeout: timedelta | None = None
 ) -> None:
-    bound = None if device.type == "cpu" else device
-    if bound:  # This comes first, or every rank would open a context on device 0.
-        torch.accelerator.set_device_index(bound.index)
+    bound = None
+    if device.type != "cpu":  # This comes first, or every rank would open a context on device 0.
+        torch.accelerator.set_device_index(device.index)
+        bound = device if collective_backend(device.type) else None
     # If DDP imported this later, it would keep the group's threads alive, to abort at exit.
     importlib.import_module("torch.distributed.nn")
     dist.init_process_group(
@@ -235,6 +241,7 @@ def join_group(
     world: Any = dist.group.WORLD
     if bound and hasattr(world, "get_backend") and not world.get_backend(bound).supports_splitting:
         world.bound_device_id = None
+    _devices[world] = device
 
 
 def meet(place: Place, device_type: str, timeout: timedelta | None = None) -> "dist.Store":

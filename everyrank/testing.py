@@ -1,6 +1,6 @@
 """A pytest plugin: run a test on every type of device, and on several ranks.
 
-Installing everyrank installs it. It adds the :func:`device` fixture and the markers ``ranks``,
+Installing everyrank registers it. It adds the :func:`device` fixture and the markers ``ranks``,
 ``min_accelerators`` and ``min_backend_version``, and imports torch only for tests that use them.
 """
 
@@ -148,7 +148,7 @@ def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
             _skip(f"needs {needed} {device_type} device(s), and this machine has {count}")
     elif wanted:
         _skip(f"needs {wanted} accelerator device(s), and is on the CPU")
-    if ranks and backend is None:
+    if size > 1 and backend is None:
         _skip(f"this build of PyTorch has no backend for collectives on {device_type}")
     if oldest and backend == "nccl" and (found := torch.cuda.nccl.version()[:3]) < oldest:
         _skip(f"needs nccl {'.'.join(map(str, oldest))}, and found {'.'.join(map(str, found))}")

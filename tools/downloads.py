@@ -16,14 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
-from docutils import nodes
 from hatchling.builders.wheel import WheelBuilder
 from nbformat import v4
 from packaging.version import Version
 from sphinx.application import Sphinx
 from sphinx.config import Config
 from sphinx.errors import ConfigError
-from sphinx.util.docutils import SphinxDirective
 
 from everyrank._base.lessons import Lesson, all_lessons
 from tools.welcome import guides
@@ -93,10 +91,11 @@ class Wheel:
 
     def steps(self) -> str:
         install = _bash(f'pip install "{self.requirement}[lab]"')
-        return f"Download {self._link(self.requirement)}, and in its folder run:\n\n{install}"
+        link = f"[{self.requirement}](/{_FOLDER}/{self.requirement})"
+        return f"Download {link}, and in its folder run:\n\n{install}"
 
     def first_step(self) -> str:
-        return f"download {self._link('its wheel')}"
+        return f"download :download:`its wheel </{_FOLDER}/{self.requirement}>`"
 
     def note(self, notebook: Path) -> str:
         return (
@@ -105,12 +104,9 @@ class Wheel:
             "work in the notebooks that `everyrank copy` makes."
         )
 
-    def _link(self, text: str) -> str:
-        return f":download:`{text} </{_FOLDER}/{self.requirement}>`"
-
 
 def _bash(*lines: str) -> str:
-    return ".. code-block:: bash\n\n" + "".join(f"   {line}\n" for line in lines)
+    return "\n".join(["```bash", *lines, "```"])
 
 
 def extra_packages(lesson: Lesson) -> list[str]:
@@ -213,23 +209,8 @@ def _linked_to_github(markdown: str, folder: Path, address: str) -> str:
     return re.sub(r"\]\(([\w./-]+\.(?:ipynb|md))(?=[#)])", absolute, markdown)
 
 
-def _offer_guides(app: Sphinx, docname: str, source: list[str]) -> None:
-    source[0] = re.sub(r"<\.\./notebooks/(\w+\.ipynb)>", rf"</{NOTEBOOKS}/\1>", source[0])
-
-
-class _Installation(SphinxDirective):
-    """The steps that install the course. Its content is for readers of the Markdown pages."""
-
-    has_content = True
-
-    def run(self) -> list[nodes.Node]:
-        return self.parse_text_to_nodes(self.config.course_source.steps())
-
-
 def setup(app: Sphinx) -> dict[str, Any]:
     app.add_config_value("repository", "", "env")
     app.add_config_value("course_source", None, "env", types=(Repository, Wheel))
     app.connect("config-inited", _prepare)
-    app.connect("source-read", _offer_guides)
-    app.add_directive("installation", _Installation)
     return {"parallel_read_safe": True}

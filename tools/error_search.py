@@ -1,7 +1,8 @@
 """A Sphinx extension that gives the search page the messages of each troubleshooting entry.
 
 Sphinx finds a page only if it has every word of the query, and a pasted error has words of its own.
-docs/_static/error-search.js looks for these messages in the query instead.
+docs/_static/error-search.js looks for these messages in the query instead. They are an entry's
+heading, and what it sets in bold.
 """
 
 from typing import Any
@@ -10,12 +11,11 @@ from docutils import nodes
 from sphinx.application import Sphinx
 
 _PAGE = "troubleshooting"
-_ROLES = {"message", "symptom"}
 
 
 def _entry(section: nodes.section) -> dict[str, Any]:
     title = section[0].astext()
-    marked = (node for node in section.findall(nodes.Inline) if _ROLES & set(node["classes"]))
+    marked = (node for node in section.findall(nodes.strong) if not node.astext().endswith(":"))
     return {
         "page": _PAGE,
         "anchor": section["ids"][0],

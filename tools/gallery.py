@@ -29,6 +29,7 @@ from tools import ENVIRONMENT, downloads
 _HEADER = "GALLERY_HEADER.rst"
 _COPIES = "_build/scripts"
 _PAGES = "lessons"
+_SHOWS = re.compile(r"examples\.show\(|accelerator\.__file__")
 _lessons: dict[str, Lesson] = {}
 _shown: list[tuple[bytes, str, int]] = []
 
@@ -146,7 +147,7 @@ def _offer_downloads(app: Sphinx, docname: str, source: list[str]) -> None:
 def _highlight_shown_source(app: Sphinx, doctree: nodes.document) -> None:
     """Colour a cell's output as Python if it is only what ``examples.show`` printed."""
     for cell, output in itertools.pairwise(list(doctree.findall(nodes.literal_block))):
-        if "sphx-glr-script-out" in output["classes"] and "examples.show(" in cell.astext():
+        if "sphx-glr-script-out" in output["classes"] and _SHOWS.search(cell.astext()):
             with contextlib.suppress(SyntaxError):
                 ast.parse(text := output.astext())
                 source = nodes.literal_block(text, text, language="python")

@@ -23,19 +23,17 @@ from sphinx_gallery import py_source_parser
 
 from everyrank._base.lessons import (
     PAGES,
-    WELCOME,
     Lesson,
     LessonError,
-    all_lessons,
     find_lesson,
-    first_heading,
 )
+from tools.contents import heading
 
 _CODE_ROLES = ("func", "class", "meth", "mod", "attr", "data", "exc", "obj")
 _LINK_ROLES = ("lesson", "doc", "ref")
 _ADMONITIONS = ("note", "warning", "tip", "important")
 _CODE_CELL = "code cell follows"
-_HELP = "docs/contributing.rst lists the reST that lessons may use"
+_HELP = "docs/contributing.md lists the reST that lessons may use"
 
 
 def cells(lesson: Lesson) -> list[tuple[str, str]]:
@@ -52,7 +50,7 @@ def cells(lesson: Lesson) -> list[tuple[str, str]]:
             if source.strip():
                 code.append(source)
                 rst += f".. {_CODE_CELL}\n\n"
-    markdown = _LessonWriter(lesson).blocks(_parse(rst, lesson.script).children)
+    markdown = _Writer(lesson).blocks(_parse(rst, lesson.script).children)
     result = []
     for prose, source in zip(markdown.split("\0"), [*code, ""], strict=True):
         result += [("markdown", prose.strip()), ("code", source)]
@@ -106,11 +104,11 @@ def _parse(rst: str, script: Path) -> nodes.document:
             raise LessonError(f"{error}\n{_HELP}") from None
 
 
-class Writer:
-    """Markdown for each kind of docutils node that lessons and pages share."""
+class _Writer:
+    """Markdown for each kind of docutils node that lessons use."""
 
-    def __init__(self, source: Path) -> None:
-        self.source = source
+    def __init__(self, lesson: Lesson) -> None:
+        self.lesson = lesson
         self.depth = 0
 
     def blocks(self, children: Iterable[nodes.Node]) -> str:
@@ -188,6 +186,8 @@ class Writer:
                 raise self.error(node, f"leftover reST in {node.astext()!r}; markup cannot nest")
             case "#text":
                 return escape(node.astext())
+            case "inline" if "role" in node:
+                return self.role(node)
             case "emphasis":
                 return f"*{self.inlines(node)}*"
             case "strong":
@@ -210,19 +210,7 @@ class Writer:
         line = next(filter(None, (get_source_line(inner)[1] for inner in node.findall())), None)
         if line and isinstance(node, nodes.comment):  # Docutils gives the line after a comment.
             line -= node.astext().count("\n") + 1
-        return LessonError(f"{self.source}:{line}: {message}\n{_HELP}")
-
-
-class _LessonWriter(Writer):
-    """Adds the roles, which on a page Sphinx resolves."""
-
-    def __init__(self, lesson: Lesson) -> None:
-        super().__init__(lesson.script)
-        self.lesson = lesson
-
-    def inline(self, node: Any) -> str:
-        is_role = node.tagname == "inline" and "role" in node
-        return self.role(node) if is_role else super().inline(node)
+        return LessonError(f"{self.lesson.script}:{line}: {message}\n{_HELP}")
 
     def role(self, node: Any) -> str:
         explicit, title, target = split_explicit_title(node.astext())
@@ -232,13 +220,13 @@ class _LessonWriter(Writer):
                 title += "()" * (node["role"] in ("func", "meth") and not title.endswith(")"))
             return code_span(title)
         try:
-            path, heading = self.destination(node["role"], target)
+            path, named = self.destination(node["role"], target)
         except LessonError as error:
             raise self.error(node, str(error)) from None
         link = Path(os.path.relpath(path, self.lesson.notebook.parent)).as_posix()
         if node["role"] == "ref" and path.suffix == ".md":
             link += f"#{nodes.make_id(target)}"
-        return f"[{escape(title) if explicit else heading.replace('``', '`')}]({link})"
+        return f"[{escape(title) if explicit else named.replace('``', '`')}]({link})"
 
     def destination(self, role: str, target: str) -> tuple[Path, str]:
         """Return the file that a link leads to, and the heading there."""
@@ -247,23 +235,14 @@ class _LessonWriter(Writer):
             lesson = find_lesson(target, root)
             return lesson.notebook, lesson.title
         if role == "doc":
-            page = root / "docs" / f"{target[1:]}.rst"
+            page = root / PAGES / f"{target[1:]}.md"
             if not target.startswith("/") or not page.is_file():
-                raise LessonError(f"no page {target!r}: write :doc:`/api` for docs/api.rst")
-            return _readable(page), first_heading(page.read_text(encoding="utf-8"), page)
-        texts = {_readable(x): x.read_text(encoding="utf-8") for x in root.glob("docs/*.rst")}
-        for lesson in all_lessons(root).values():
-            texts[lesson.notebook] = re.sub(r"(?m)^# ?", "", lesson.read())
-        for path, text in texts.items():
-            _, label, rest = text.partition(f".. _{target}:\n")
-            if label:
-                return path, first_heading(rest, path)
-        raise LessonError(f"no page or lesson has the label {target!r}")
-
-
-def _readable(page: Path) -> Path:
-    """Return what tools/pages.py makes of a page in docs/."""
-    return page.parents[1] / (WELCOME if page.stem == "index" else PAGES / f"{page.stem}.md")
+                raise LessonError(f"no page {target!r}: write :doc:`/api` for docs/api.md")
+            return page, heading(page.read_text(encoding="utf-8"), page)
+        for page in (root / PAGES).glob("*.md"):
+            if rest := page.read_text(encoding="utf-8").partition(f'<a id="{target}">')[2]:
+                return page, heading(rest, page)
+        raise LessonError(f"no page has the anchor {target!r}")
 
 
 def escape(text: str) -> str:

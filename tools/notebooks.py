@@ -4,7 +4,7 @@ python -m tools.notebooks            # execute every lesson and write its notebo
 python -m tools.notebooks NAME ...   # only these lessons; no other lesson is touched
 python -m tools.notebooks --check    # compare without executing
 
-Each also makes or checks the welcome page and notebooks/docs/, as tools/pages.py does.
+Each also makes or checks the welcome page.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernel
 from nbformat import NotebookNode, v4
 
 from everyrank._base.lessons import ROOT, WELCOME, Lesson, LessonError, all_lessons, find_lesson
-from tools import ENVIRONMENT, METADATA, pages
+from tools import ENVIRONMENT, METADATA, welcome
 from tools.exercises import trials, wrong_answers
 from tools.markdown import cells
 from tools.welcome import guides
@@ -175,15 +175,17 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--check", action="store_true")
     options = parser.parse_args()
+    lessons = [find_lesson(name) for name in options.names or all_lessons()]
     if options.check:
-        if problems := check() + pages.check():
+        stale = [f"{WELCOME} is out of date. Run: make welcome"] * (not welcome.is_current(ROOT))
+        if problems := check() + stale:
             raise LessonError("\n".join(problems))
-        print(f"{len(all_lessons())} notebooks match their scripts, and the pages their sources")
+        print(f"{len(all_lessons())} notebooks match their scripts")
         return
-    for lesson in [find_lesson(name) for name in options.names or all_lessons()]:
+    for lesson in lessons:
         build(lesson)
         print(f"wrote {lesson.notebook.relative_to(ROOT)}", flush=True)
-    pages.update()
+    welcome.update(ROOT)
 
 
 if __name__ == "__main__":

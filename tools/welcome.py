@@ -1,13 +1,19 @@
-"""The page that JupyterLab opens on: where to start, the lessons in order, and the other pages."""
+"""The page that JupyterLab opens on: where to start, the lessons in order, and the other pages.
+
+It is a notebook because JupyterLab opens Markdown in its editor, unless a link leads there.
+"""
 
 import itertools
+import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import nbformat
+from nbformat import v4
 
-from everyrank._base.lessons import PAGES, WELCOME, LessonError, all_lessons, first_heading
+from everyrank._base.lessons import PAGES, ROOT, WELCOME, LessonError, all_lessons, first_heading
+from tools import METADATA
+from tools.contents import CONTENTS, heading, pages
 
 _INTRODUCTION = """\
 # Welcome to everyrank
@@ -37,12 +43,27 @@ def guides(root: Path) -> list[Path]:
     ]
 
 
-def welcome(root: Path, pages: Mapping[str, Sequence[tuple[str, str]]]) -> str:
-    """Return the page's Markdown, given the name and title of each page under each caption."""
+def is_current(root: Path) -> bool:
+    """Look at the cells alone, because JupyterLab rewrites the metadata of what it opens."""
+    text = _markdown(root)
+    try:
+        return [cell.source for cell in nbformat.read(root / WELCOME, as_version=4).cells] == [text]
+    except (FileNotFoundError, ValueError, nbformat.ValidationError):
+        return False
+
+
+def update(root: Path) -> None:
+    if not is_current(root):
+        notebook = v4.new_notebook(cells=[v4.new_markdown_cell(_markdown(root), id="cell-0")])
+        notebook.metadata = nbformat.from_dict(METADATA)
+        nbformat.write(notebook, root / WELCOME)
+
+
+def _markdown(root: Path) -> str:
     lessons = all_lessons(root)
 
     def link(title: str, path: Path) -> str:
-        place = path.relative_to((root / WELCOME).parent).as_posix()
+        place = Path(os.path.relpath(path, (root / WELCOME).parent)).as_posix()
         return f"[{title.replace('``', '`')}]({place})"
 
     starts = [
@@ -60,8 +81,11 @@ def welcome(root: Path, pages: Mapping[str, Sequence[tuple[str, str]]]) -> str:
     groups = {
         "Notebooks": [link(_title(path), path) for path in guides(root)],
         **{
-            caption: [link(title, root / PAGES / f"{name}.md") for name, title in entries]
-            for caption, entries in pages.items()
+            caption: [
+                link(heading(page.read_text(encoding="utf-8"), page), page)
+                for page in pages(root / PAGES, names)
+            ]
+            for caption, names in (CONTENTS | {"Guides": f"install {CONTENTS['Guides']}"}).items()
         },
     }
     others = [f"- **{caption}:** {' · '.join(links)}" for caption, links in groups.items() if links]
@@ -70,7 +94,7 @@ def welcome(root: Path, pages: Mapping[str, Sequence[tuple[str, str]]]) -> str:
         "The lessons, in order": parts,
         "Guides and reference": [*others, "", _OPENING],
     }
-    texts = (f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items())
+    texts = (f"## {name}\n\n" + "\n".join(lines) for name, lines in sections.items())
     return "\n\n".join([_INTRODUCTION, *texts])
 
 
@@ -89,3 +113,7 @@ def _title(guide: Path) -> str:
         f"{guide} has no title. A notebook in this folder is a guide: begin it with a Markdown "
         "cell `# Title`, or move it elsewhere."
     )
+
+
+if __name__ == "__main__":
+    update(ROOT)

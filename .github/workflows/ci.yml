@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [test, test-colab, test-sim, test-site, test-cluster test-package]
+        part: [lint test, test-tools, test-colab, test-sim, test-site, test-cluster test-package]
     runs-on: ubuntu-24.04
     # Debian, as root: the cluster tests use its Slurm, and make network namespaces.
     container:
@@ -78,7 +78,7 @@ jobs:
       - run: git config --global --add safe.directory "$PWD"
       - run: sed -i 's/^torch==.*/torch==2.11.0/' requirements.txt
       # Without lint, since mypy would read the older PyTorch's types.
-      - run: make test test-colab --assume-old=lint TORCH=cpu
+      - run: make test test-tools test-colab TORCH=cpu
       - run: .venv/bin/python -c "import torch; assert torch.__version__.startswith('2.11.')"
 
   slow:

@@ -10,8 +10,8 @@ from pathlib import Path
 _PACKED = Path(__file__).resolve().parents[1] / "_course"
 ROOT = _PACKED if _PACKED.is_dir() else _PACKED.parents[1]
 
-# Under ROOT: the page that a reader opens first, and the Markdown made from docs/.
-WELCOME, PAGES = Path("notebooks/welcome.ipynb"), Path("notebooks/docs")
+# Under ROOT: the page that a reader opens first, and the other pages.
+WELCOME, PAGES = Path("notebooks/welcome.ipynb"), Path("docs")
 
 # How the verdict on an exercise begins.
 OPEN, WRONG, SOLVED = "This exercise is still open", "Not yet", "Solved"

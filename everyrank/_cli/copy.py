@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank._base.lessons import PAGES, ROOT, WELCOME, all_lessons
+from everyrank._base.lessons import ROOT, WELCOME, all_lessons
 
 _NOTEBOOKS = ROOT / "notebooks"
 _LINK = re.compile(rb"\]\((?!/)([\w./-]+)[#)]")
@@ -91,17 +91,10 @@ def _files() -> dict[str, bytes]:
                 readers = target.is_relative_to(ROOT / "examples") and target not in _EXAMPLES
                 if readers or not _original(target).is_file():
                     continue
-                if not target.is_relative_to(_NOTEBOOKS):
-                    moved = posixpath.relpath(
-                        _place(target), posixpath.dirname(_place(source)) or "."
-                    )
-                    content = content.replace(b"](" + link, b"](" + moved.encode())
+                moved = posixpath.relpath(_place(target), posixpath.dirname(_place(source)) or ".")
+                content = content.replace(b"](" + link, b"](" + moved.encode())
                 if target not in waiting:
                     waiting.append(target)
-                # Copies have always held the reST of the pages that lessons link to.
-                if source in lessons and target.parent == ROOT / PAGES:
-                    rst = f"docs/{target.stem}.rst"
-                    files[rst] = (ROOT / rst).read_bytes()
         files[_place(source)] = content
     return files | {_place(path): path.read_bytes() for path in _EXAMPLES if path.is_file()}
 

@@ -3,6 +3,7 @@
 The evidence is each side's call, the guards on its whole stack of the reader's frames, and the
 calls that the other side has made before. A guard that both sides are behind explains nothing. A
 call that the other side has never made is an extra one, and a call that it used to make is missing.
+In a loop's first steps there are few calls to go by, so the order of the lines counts too.
 """
 
 import itertools

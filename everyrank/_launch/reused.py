@@ -1,7 +1,9 @@
 """A spawned rank that serves one launch after another, because importing torch takes seconds.
 
 After each launch it puts itself back as it was before the first. If something has changed that it
-can't undo, it ends, and a new interpreter takes its place.
+can't undo, it ends, and a new interpreter takes its place: a thread, a process, a descriptor, a
+signal handler or a group that is left behind, a setting in PyTorch's C++, or an import of native
+code. It doesn't notice audit hooks, or the slots and arrays of objects made at import.
 
 The server gives orders on standard input: a line with a folder and a rank, and once all ranks have
 returned, an empty one.

@@ -63,6 +63,11 @@ def main(argv: Sequence[str] | None = None, prog: str = "everyrank cifar") -> in
 def _run(args: argparse.Namespace, stack: ExitStack) -> None:
     place, world_size, setup = _ranks(args.nproc)
     device = setup.device.type
+    if device != "cpu" and not collective_backend(device):
+        raise UsageError(
+            f"the trainer needs collectives, which PyTorch lacks on {device}: unset "
+            "EVERYRANK_DEVICE to train on the CPU"
+        )
     if not place or place.rank == 0:
         _announce_device(setup, world_size, place)  # before the data, which may take minutes
     if place:

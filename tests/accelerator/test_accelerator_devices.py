@@ -55,10 +55,11 @@ def test_the_local_rank_picks_the_device_and_that_the_backend(machine, kind, bac
     assert accelerator.collective_backend(kind) == backend
 
 
-def test_mps_has_no_collectives_and_so_is_passed_over(machine):
+def test_mps_is_only_for_a_lone_rank_that_asks_for_it(machine):
     machine("mps", count=1)
     assert current_device() == decide(ALONE).device == CPU
     assert "no backend for collectives" in decide(ALONE).note
+    assert decide(ALONE, "mps").device == torch.device("mps", 0)
 
 
 @pytest.mark.parametrize(

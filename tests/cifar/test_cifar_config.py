@@ -165,25 +165,15 @@ def test_deepspeed_is_given_what_it_honours_and_nothing_to_compile():
     assert wanted.items() <= given["optimizer"]["params"].items()
 
 
-def test_the_reference_page_says_what_happens_to_every_key():
-    page = (Path(__file__).parents[2] / "docs" / "cifar_config.rst").read_text()
-    _, *parts = re.split(r"^(.+)\n-{4,}\n", page, flags=re.MULTILINE)
+def test_the_reference_page_lists_the_keys_that_both_engines_honour():
+    page = (Path(__file__).parents[2] / "docs" / "cifar_config.md").read_text()
     listed = []
-    for heading, text in zip(parts[::2], parts[1::2], strict=True):
-        if heading in ("Honoured", "Honoured by DeepSpeed only", "Without effect", "Refused"):
-            for names, meaning in re.findall(r"^(``.+``)\n((?: {3}.+\n)+)", text, re.MULTILINE):
-                section, colon, names = names.rpartition(": ")
-                for name in re.findall(r"``(.+?)``", names):
-                    name = f"{section.strip('`')}.{name}" if colon else name
-                    listed.append((name, heading))
-                    assert (KEYS[name].no_effect or "").lower() in " ".join(meaning.lower().split())
-
-    def fate(key):
-        if key.refused or key.has_effect("torch"):
-            return "Refused" if key.refused else "Honoured"
-        return "Honoured by DeepSpeed only" if key.has_effect("deepspeed") else "Without effect"
-
-    assert sorted(listed) == sorted((name, fate(key)) for name, key in KEYS.items())
+    for names in re.findall(r"(?m)^\| (`.+?`) \|", page.partition("## Keys")[2]):
+        section, colon, names = names.rpartition(": ")
+        prefix = f"{section.strip('`')}." if colon else ""
+        listed += [prefix + name for name in re.findall(r"`(.+?)`", names)]
+    honoured = [name for name, key in KEYS.items() if key.has_effect("torch") and not key.refused]
+    assert sorted(listed) == sorted(honoured)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])

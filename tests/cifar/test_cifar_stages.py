@@ -12,7 +12,7 @@ from everyrank import launch
 from everyrank.cifar import LeNet, initialize
 from everyrank.cifar.recipes.lenet import MoENet, MoEOptions
 
-TOLERANCE = 1e-5  # docs/cifar_config.rst states it
+TOLERANCE = 1e-5  # docs/cifar_config.md states it
 both_engines = pytest.mark.parametrize("name", ["torch", "deepspeed"])
 each_size = pytest.mark.parametrize("ranks", [1, 2, 4])
 plain = functools.cache(lambda kind, steps: runs.plain({"adam": ADAM, "sgd": SGD}[kind], steps))

@@ -41,8 +41,8 @@ def test_the_readers_work_stays_behind(clone, tmp_path):
     for name in mine:
         (clone / name).write_text("private")
     (clone / "examples/gone.txt").symlink_to("nowhere")
-    with (clone / "notebooks/docs/finetune.md").open("a") as page:
-        page.write("My notes on [my data](../../examples/chats.jsonl).")
+    with (clone / "docs/finetune.md").open("a") as page:
+        page.write("My notes on [my data](../examples/chats.jsonl).")
 
     done = copy_from(clone)
     assert (done.returncode, done.stderr) == (0, "")

@@ -1,8 +1,7 @@
-"""The examples of docs/cheat_sheet.rst, read from the page and run on real ranks."""
+"""The examples of docs/cheat_sheet.md, read from the page and run on real ranks."""
 
 import ast
 import re
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -11,16 +10,16 @@ import torch.distributed as dist
 
 from everyrank import current_device, launch
 
-PAGE = (Path(__file__).parents[2] / "docs" / "cheat_sheet.rst").read_text(encoding="utf-8")
-CARDS = dict(card.split("\n", 1) for card in PAGE.split(".. grid-item-card:: ")[1:])
+PAGE = (Path(__file__).parents[2] / "docs" / "cheat_sheet.md").read_text(encoding="utf-8")
+CARDS = dict(card.split("\n", 1) for card in PAGE.split("\n## ")[1:-1])
 RANKS = 3
 UNDEFINED = "undefined"
 
 
 def block(card, language):
     """Return the text of a card's code block in that language, or "" if it has none."""
-    found = re.search(rf"^( +)\.\. code-block:: {language}\n(?:.+\n)*\n((?:\1 .+\n)+)", card, re.M)
-    return textwrap.dedent(found[2]) if found else ""
+    found = re.search(rf"```{language}\n(.*?)```", card, re.S)
+    return found[1] if found else ""
 
 
 def held(card, rank, when):
@@ -78,7 +77,7 @@ def test_ranks_end_with_what_the_card_says(title, results):
 
 
 def test_no_card_escapes_the_check():
-    assert len(CARDS) == PAGE.count("code-block:: python") == 10
+    assert len(CARDS) == PAGE.count("```python") == 10
     assert all("dist." in block(card, "python") for card in CARDS.values())
     assert [title for title, card in CARDS.items() if not held(card, 0, "after")] == ["Barrier"]
 

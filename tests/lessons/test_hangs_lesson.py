@@ -100,7 +100,7 @@ def test_gloo_aborts_with_the_words_that_are_quoted(tmp_path):
     assert caught.value.raised is None
     logs = "".join(file.read_text(errors="replace") for file in tmp_path.glob("*.log"))
     texts = ["op.preamble.length <= op.nbytes", "op.nread == op.preamble.nbytes"]
-    page = (ROOT / "docs/troubleshooting.rst").read_text(encoding="utf-8")
+    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
     assert all(text in page and text in find_lesson("hangs").read() for text in texts)
     if sys.platform != "win32":  # There, an uncaught C++ exception need not print anything.
         assert any(text in logs for text in texts), logs

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import textwrap
 
 import nbformat
 import pytest
@@ -163,9 +162,8 @@ def test_a_lesson_runs_under_torchrun(name, tmp_path):
 
 
 def test_the_landing_pages_example_prints_what_it_shows(tmp_path):
-    page = (ROOT / "docs/index.rst").read_text(encoding="utf-8")
-    blocks = re.findall(r"code-block:: \w+\n(?: +:.*\n)*\n((?:   .*\n|\n)+)", page)
-    code, output = (textwrap.dedent(block).strip() for block in blocks[:2])
+    page = (ROOT / "docs/index.md").read_text(encoding="utf-8")
+    code, output = re.findall(r"(?s)```\w+\n(.*?)\n```", page)
     assert run(tmp_path, "-c", code).strip() == output
 
 

@@ -1,6 +1,6 @@
 """Describe what users can rely on, and compare two such descriptions.
 
-surface.json is this file's output with release 0.1.0 on the path. Make it anew only for a release:
+surface.json is this file's output with the latest release on the path. Make it anew only for a release:
 
     PYTHONPATH=RELEASE python tests/release/released_surface.py >tests/release/surface.json
 """
@@ -23,7 +23,8 @@ import everyrank
 from everyrank import cifar, tiny
 from everyrank._base.lessons import ROOT, all_lessons
 
-MODULES = ["everyrank", *(f"everyrank.{name}" for name in ("cifar", "figures", "testing", "tiny"))]
+SUBMODULES = ("cifar", "examples", "figures", "testing", "tiny")
+MODULES = ["everyrank", *(f"everyrank.{name}" for name in SUBMODULES)]
 
 
 def describe():
@@ -34,6 +35,7 @@ def describe():
         *(f"script {name}" for name in project["scripts"]),
         *(f"extra {name}" for name in project["optional-dependencies"]),
         *(f"variable {name}" for name in variables()),
+        *(f"example {path.name}" for path in ROOT.glob("examples/[a-z]*")),
         *attributes(),
     ]
     facts = dict([*python_names(), *commands(), *plugin()]) | {name: {} for name in names}
@@ -119,7 +121,7 @@ def class_names(path, kind):
 
 
 def attributes():
-    """Yield the fields of real objects, and the keys under which models save their weights."""
+    """Yield those fields of real objects that the reference lists, or a page or a lesson uses."""
 
     def fields(thing):
         inherited = [base for base in type(thing).__mro__ if not is_ours(base)]
@@ -128,6 +130,8 @@ def attributes():
             name
             for name in dir(thing)
             if name[0] != "_" and name not in theirs and not inspect.ismethod(getattr(thing, name))
+            if re.search(rf"\.{name}\b", documented())
+            or name in vars(type(thing)).get("__annotations__", ())
         ]
 
     def of_an_engine():
@@ -136,7 +140,6 @@ def attributes():
 
     yield from (f"Engine.{name}" for name in everyrank.launch(of_an_engine, world_size=1)[0])
     split = cifar.Split(None, None)
-    models = [cifar.LeNet(), tiny.Transformer(depth=1), tiny.Block(8, 2)]
     for thing in [
         everyrank.Event(0, "barrier", (0,), 0, 0.0, 0.0),
         everyrank.RankError("message", 0),
@@ -145,12 +148,9 @@ def attributes():
         cifar.DataError("message"),
         cifar.Dataset(split, split, "name"),
         split,
-        *models,
+        tiny.Transformer(depth=1),
     ]:
         yield from (f"{type(thing).__name__}.{name}" for name in fields(thing))
-    for model in models:
-        for key, weight in model.state_dict().items():
-            yield f"{type(model).__name__} weight {key} {list(weight.shape)}"
 
 
 def flags(command, run, *words):
@@ -203,13 +203,17 @@ def plugin():
         yield f"marker {name}", {"keywords": re.findall(r"(\w+)=", example)}
 
 
+def documented():
+    files = [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/*.rst"), *ROOT.glob("tutorials/*/*.py")]
+    return "".join(file.read_text(encoding="utf-8") for file in files)
+
+
 def variables():
     """Return the environment variables that the docs name and the package reads."""
-    docs = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.rst"))
     files = (file.relative_to(ROOT) for file in ROOT.glob("everyrank/**/*.py"))
     # The doctor checks each variable, whether or not anything still obeys it.
     code = "".join((ROOT / f).read_text(encoding="utf-8") for f in files if "doctor" not in str(f))
-    return {name for name in re.findall(r"EVERYRANK_\w+", docs) if f'"{name}"' in code}
+    return {name for name in re.findall(r"EVERYRANK_\w+", documented()) if f'"{name}"' in code}
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import tarfile
 import pytest
 from released_runs import HERE, finetune, train
 
+from everyrank._cli import main
+
 # Rounding moves these few float32 steps by far less, and a lost optimizer state by far more.
 TOLERANCE = 1e-4
 
@@ -40,3 +42,11 @@ def test_fine_tuning_resumes_a_released_run_of_two_ranks_on_one(tmp_path):
         assert report[key] == pytest.approx(expected[key], abs=TOLERANCE)
     assert report["settings"] == expected["settings"]
     assert report.keys() >= expected.keys()
+
+
+def test_explain_reads_a_released_watchs_records(capsys):
+    """They are from ``everyrank watch --nproc 2 --out watch_1 examples/hang.py``."""
+    assert main(["explain", str(HERE / "watch_1"), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["format_version"], result["culprits"], result["waiting"]) == (1, [0], [1])
+    assert "depends on `if dist.get_rank() == 0`" in result["explanation"]

@@ -38,7 +38,7 @@ def call(*command, cwd, **variables):
 def sites(site, repository):
     """The built site, and three pages of the other kind, made without running a lesson."""
     has_address = bool(os.environ.get("SITE_REPOSITORY"))
-    options = ["-D", "plot_gallery=0", "-D", f"include_patterns=index.rst,install.rst,{PAGE}.rst"]
+    options = ["-D", "plot_gallery=0", "-D", f"include_patterns=index.md,install.md,{PAGE}.rst"]
     command = [sys.executable, "-m", "sphinx", *options, "docs", "docs/_build/html"]
     call(*command, cwd=repository, SITE_REPOSITORY="" if has_address else ADDRESS)
     other = repository / "docs/_build/html"

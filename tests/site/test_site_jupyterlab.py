@@ -58,13 +58,13 @@ def test_links_open_formatted_pages_at_their_anchors_and_a_first_cell_runs(chrom
 
         follow("Which parallelism do I need?", "Which parallelism do I need?")
         expect(shown.locator("table:visible").first).to_be_visible()
-        follow("Contents", "Welcome to everyrank")
-        follow("Troubleshooting", "Troubleshooting")
-        shown.locator('a[href*="/files/"][href$="#everyrank.launch"]:visible').first.click()
-        expect(shown.get_by_role("heading", name=re.compile("^launch"))).to_be_in_viewport(
+        shown.get_by_role("tab", name="welcome.ipynb").click()
+        follow("Launching ranks", "Launching ranks")
+        shown.locator('a[href*="/files/"][href$="#device-policy"]:visible').first.click()
+        expect(shown.get_by_role("heading", name=re.compile("^Which device"))).to_be_in_viewport(
             timeout=PATIENCE
         )
-        follow("Contents", "Welcome to everyrank")
+        shown.get_by_role("tab", name="welcome.ipynb").click()
         follow("Devices and ranks", "Devices and ranks")
 
         cell = shown.locator(".jp-CodeCell:visible").first

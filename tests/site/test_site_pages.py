@@ -1,5 +1,6 @@
 """Every page, as a reader's browser shows it."""
 
+import re
 from html.parser import HTMLParser
 from urllib.parse import unquote, urlsplit
 
@@ -32,12 +33,6 @@ SPLIT_WORDS = """() => {
   }
   return split;
 }"""
-HARDWARE = (
-    "#what-the-simulator-shows",
-    "#installing-pytorch",
-    "#macos-and-windows",
-    "#checking-your-hardware",
-)
 
 
 def pages(site):
@@ -62,8 +57,6 @@ class Links(HTMLParser):
 def test_every_page_loads_cleanly_and_fits(site, new_tab, width, theme):
     tab, too_wide = new_tab(width, color_scheme=theme), {}
     for path in pages(site):
-        if "This page has moved" in path.read_text(encoding="utf-8"):
-            continue
         tab.goto(path.relative_to(site).as_posix())
         assert tab.get_attribute("html", "data-theme") == theme
         tab.evaluate("document.querySelectorAll('article details').forEach(d => d.open = true)")
@@ -87,12 +80,16 @@ def test_no_link_within_the_site_is_broken(site):
     assert broken == []
 
 
-@pytest.mark.parametrize("anchor", ["", *HARDWARE])
-def test_the_old_address_of_the_hardware_page_leads_to_its_section(new_tab, anchor):
-    tab = new_tab()
-    tab.goto(f"hardware.html{anchor}", wait_until="commit")
-    tab.wait_for_url(f"**/install.html{anchor or '#hardware'}")
-    assert tab.locator(anchor or "#hardware").count() == 1
+@pytest.mark.parametrize(
+    "command", ["cifar", "compare", "doctor", "explain", "plan", "watch", "finetune"]
+)
+def test_the_page_of_flags_has_each_of_a_commands_help(new_tab, python, command):
+    words = ["examples/finetune.py"] if command == "finetune" else ["-m", "everyrank", command]
+    lines = re.findall(r"(?m)^  (-\S+(?: \S+)*)", python(*words, "--help")[0].stdout)
+    wanted = set(re.findall(r"(?<!\S)-[\w-]+", " ".join(lines))) - {"-h", "--help"}
+    (tab := new_tab()).goto("flags.html")
+    shown = tab.locator(f"section:has(> #flags-{command}) .option").all_inner_texts()
+    assert wanted and set(shown) == wanted
 
 
 def test_on_a_phone_the_drawer_closes_on_the_chosen_section(new_tab):
@@ -130,9 +127,9 @@ def test_an_example_that_a_lesson_shows_is_highlighted(new_tab):
 def test_the_landing_page_fits_one_screen(new_tab):
     tab = new_tab(1280, 720)
     tab.goto("index.html")
-    cards = tab.locator("article .sd-card")
-    titles = cards.locator(".sd-card-title").all_inner_texts()
+    cards = tab.locator("#everyrank > ul > li")
+    titles = cards.locator("a").all_inner_texts()
     assert len(titles) == 5 and {"My job is slow", "Port my script"} < set(titles)
-    for part in [*cards.all(), tab.locator(".sphx-glr-script-out")]:
+    for part in [*cards.all(), tab.locator(".highlight-text")]:
         box = part.bounding_box()
         assert box["y"] + box["height"] <= 720

@@ -28,15 +28,14 @@ def test_every_link_resolves_and_the_welcome_page_leads_to_everything(tmp_path, 
     served, top = (tmp_path, tmp_path) if copied else (ROOT, ROOT / "notebooks")
     if copied:
         assert main(["copy", str(tmp_path)]) == 0
-    patterns = ("*.ipynb", "[0-9]*/*.ipynb", "docs/*.md")
-    texts = {path: prose(path) for pattern in patterns for path in top.glob(pattern)}
-    assert len(texts) >= len(all_lessons()) + len(list(ROOT.glob("docs/*.rst")))
+    files = [*top.glob("*.ipynb"), *top.glob("[0-9]*/*.ipynb"), *served.glob("docs/*.md")]
+    texts = {path: prose(path) for path in files if path.name != "index.md"}
+    assert len(texts) >= len(all_lessons()) + len(list(ROOT.glob("docs/*.md")))
     broken = [
         f"{path.name} -> {target}#{anchor}"
         for path, text in texts.items()
         for target, anchor in links(path, text)
         if not (target.is_file() and served in target.parents)
-        or target.suffix == ".rst"
         or (anchor and f'<a id="{anchor}">' not in texts.get(target, ""))
     ]
     assert broken == []
@@ -48,7 +47,7 @@ def test_the_readme_lists_pages_that_github_shows():
     readme = ROOT / "README.md"
     table = "\n".join(re.findall(r"(?m)^\|.*", prose(readme).partition("## Pages")[2]))
     targets = {target for target, _ in links(readme, table)}
-    assert targets and targets <= set(ROOT.glob("notebooks/docs/*.md"))
+    assert targets and targets <= {*ROOT.glob("docs/*.md"), ROOT / "CHANGELOG.md"}
 
 
 def test_every_link_of_the_readme_resolves():
@@ -56,3 +55,9 @@ def test_every_link_of_the_readme_resolves():
     for target, anchor in links(readme, prose(readme)):
         assert target.exists()
         assert not anchor or f'<a id="{anchor}">' in prose(target)
+
+
+def test_only_the_reference_and_the_flags_use_directives():
+    marked = re.compile(r"(?m)^ *(`{3,}|:{3,})\{|\{\w+\}`|^\.\. |^\([\w-]+\)=")
+    pages = [page.stem for page in ROOT.glob("docs/*.md") if marked.search(page.read_text("utf-8"))]
+    assert sorted(pages) == ["api", "flags"]

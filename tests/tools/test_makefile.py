@@ -104,7 +104,7 @@ def test_a_lesson_gets_only_what_it_uses(clone):
     for name, lesson in all_lessons().items():
         signs = {"deepspeed": "import deepspeed", "py-spy": '"py-spy"', "pyarrow": "lesson_data("}
         signs |= {"accelerate": "from accelerate ", "transformers": "from transformers "}
-        signs |= {"lightning": "import lightning"}
+        signs |= {"lightning": "import lightning", "pytest": '"pytest ', "expecttest": '"pytest '}
         used = {package for package, sign in signs.items() if sign in lesson.read()}
         assert would_install(clone, "run", f"LESSON={name}") == used, name
 
@@ -137,7 +137,17 @@ def test_without_a_compiler_the_simulator_is_skipped_with_the_reason(clone):
     assert output.startswith("Skipping test-sim: there is no C++ compiler named no-such-compiler.")
     assert not (clone / ".venv").exists()
     plan = make(clone, "-n", "test-sim", "CXX=sh")
-    assert "Skipping" not in plan and re.findall(r"SIM_DEVICES=(\d)", plan) == list("8211")
+    assert "Skipping" not in plan and re.search(r"SIM_DEVICES=8 .*?\s--nbval .* notebooks\n", plan)
+    for pattern in re.findall(r"notebooks/\S+", plan):
+        assert list(ROOT.glob(pattern)), f"no lesson is {pattern}"
+
+
+def test_make_test_and_make_test_tools_leave_no_test_out(clone):
+    first, second = (make(clone, "-n", goal).splitlines()[-1] for goal in ("test", "test-tools"))
+    assert first.endswith(" notebooks tests/accelerator") and "--nbval" in first
+    assert second.endswith(" --ignore tests/accelerator tests")
+    one = make(clone, "-n", "test", "LESSON=fsdp").split()[-1]
+    assert list(ROOT.glob(one)) == [all_lessons()["fsdp"].notebook]
 
 
 def test_an_environment_follows_the_targets_the_pins_and_the_build(clone):
@@ -182,6 +192,7 @@ def test_the_course_admits_what_colab_has():
     colabs |= {"cloudpickle": "3.1.2", "filelock": "4.2.4", "pillow": "11.3.0", "pooch": "1.9.0"}
     colabs |= {"pyarrow": "23.0.1", "pytest": "8.4.2", "requests": "2.32.4", "tqdm": "4.67.3"}
     needs = map(Requirement, project["dependencies"] + project["optional-dependencies"]["parquet"])
+    assert not any("test" in need for need in project["dependencies"])
     assert [n.name for n in needs if n.name in colabs and colabs[n.name] not in n.specifier] == []
 
 

@@ -76,9 +76,8 @@ def built(tmp_path_factory):
         "README.md",
     ):
         shutil.copy(ROOT / file, root / file)
-    contents = ".. toctree::\n\n   install\n   lessons/index\n"
-    (root / "docs/index.rst").write_text(f"Home\n====\n\n{contents}")
-    (root / "docs/install.rst").write_text("Installing\n==========\n\n.. installation::\n")
+    (root / "docs/index.md").write_text("# Home\n")
+    (root / "docs/install.md").write_text("# Installing\n\n<!-- installation -->\n<!-- end -->\n")
     write(root, "01_other", "Text.", "print(1)", part="2_second")
     write(root, "01_tiny", PROSE, CODE)
     (root / "tutorials/3_empty").mkdir()
@@ -132,12 +131,15 @@ def replace(path, old, new):
         (":func:`~a.b` :class:`a.B` :func:`it <a.b>`", "`b()` `a.B` `it`"),
         (":lesson:`other`", "[On other](../2_second/01_other.ipynb)"),
         (":lesson:`this <other>`", "[this](../2_second/01_other.ipynb)"),
-        (":doc:`/page` :ref:`place`", "[Page](../docs/page.md) [Place](../docs/page.md#place)"),
+        (
+            ":doc:`/page` :ref:`place`",
+            "[Page](../../docs/page.md) [Place](../../docs/page.md#place)",
+        ),
     ],
 )
 def test_rest_becomes_markdown(tmp_path, rst, markdown):
     (tmp_path / "docs").mkdir()
-    (tmp_path / "docs/page.rst").write_text("Page\n====\n\n.. _place:\n\nPlace\n-----\n")
+    (tmp_path / "docs/page.md").write_text('# Page\n\n<a id="place"></a>\n\n## Place\n')
     write(tmp_path, "01_other", part="2_second")
     lesson = write(tmp_path, "01_tiny", rst, "x = 1")
     assert cells(lesson) == [("markdown", f"# On tiny\n\n{markdown}"), ("code", "x = 1")]
@@ -148,7 +150,7 @@ def test_rest_becomes_markdown(tmp_path, rst, markdown):
     [
         (":lesson:`nothing`", "No lesson is named 'nothing'. Choose from: tiny"),
         (":doc:`/nothing`", "no page '/nothing'"),
-        (":ref:`nothing`", "has the label 'nothing'"),
+        (":ref:`nothing`", "has the anchor 'nothing'"),
         (":kbd:`x`", "Unknown interpreted text role"),
         (".. tab-set::", "Unknown directive type"),
         (".. note: one colon", "two colons"),
@@ -240,6 +242,17 @@ def test_nbval_catches_a_changed_output_but_not_a_changed_timing(course):
     assert "1 failed, 3 passed" in output
     assert "FAILED notebooks/2_second/01_other.ipynb" in output
     assert "Cell outputs differ" in output
+
+
+@pytest.mark.parametrize("options", [[], ["--warm"]], ids=["cold", "warm"])
+def test_nbval_catches_a_blank_figure_and_what_native_code_writes(course, options):
+    replace(find_lesson("tiny", course).notebook, "ax.plot([1, 2])", "")
+    native = "import os, time; os.write(2, b'from C++'); time.sleep(1); print(1)"
+    replace(find_lesson("other", course).notebook, "print(1)", native)
+    command = [sys.executable, "-m", "pytest", "--nbval", *options, "notebooks"]
+    _, output = run(course, *command, PYTHONPATH=str(course))
+    assert "2 failed, 2 passed" in output and "has 0 coloured pixels" in output
+    assert "Unexpected output fields from running code: {'stderr'}" in output
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The lessons' runs show what docs/step_through.rst says they do."""
+"""The lessons' runs show what docs/step_through.md says they do."""
 
 import pytest
 

@@ -44,6 +44,8 @@ examples.show("device_tests/test_cuda_only.py", "TestOriginal")
 #
 # Tests that take a device
 # ------------------------
+# This lesson needs the course's ``testing`` :doc:`extra </install>`, which brings pytest.
+#
 # First, what to check. These three are plain functions of a device, so that any test runner can
 # call them. As in :lesson:`silent_bugs`, ranks get different data and the answer comes from one
 # process.

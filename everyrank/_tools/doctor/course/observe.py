@@ -5,8 +5,9 @@ import runpy
 import sys
 from typing import Any
 
+import torch.distributed as dist
+
 from everyrank._launch.supervisor import Supervisor
-from everyrank.accelerator import collective_backend
 
 
 def main(script: str, notes: str) -> None:
@@ -15,7 +16,8 @@ def main(script: str, notes: str) -> None:
     def noted(self: Supervisor, *args: Any, **options: Any) -> list[Any]:
         if self.calls == 0:
             setups = [setup for _, setup in self.spec.ranks]
-            launch = [collective_backend(setups[0].device.type), [str(s.device) for s in setups]]
+            backend = dist.get_default_backend_for_device(setups[0].device)
+            launch = [backend, [str(s.device) for s in setups]]
             # Written at once, because this process may be killed.
             with open(notes, "a", encoding="utf-8") as file:
                 file.write(json.dumps(launch) + "\n")

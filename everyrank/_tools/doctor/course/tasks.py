@@ -10,8 +10,15 @@ from everyrank._base.lessons import all_lessons, find_lesson
 
 TRAINING = "training"
 # The extra that a lesson needs, and its modules, if they are not one of the same name.
-EXTRAS = {"real_deepspeed": "deepspeed", "frameworks": "frameworks"}
-MODULES = {"frameworks": ("accelerate", "lightning", "transformers")}
+EXTRAS = {
+    "real_deepspeed": "deepspeed",
+    "frameworks": "frameworks",
+    "testing_on_any_device": "testing",
+}
+MODULES = {
+    "frameworks": ("accelerate", "lightning", "transformers"),
+    "testing": ("expecttest", "pytest"),
+}
 SIGNALS = {"fault_tolerance": "SIGKILL"}
 # Slowest first, on the CPU. One of these that started last would keep the other cores idle.
 SLOW = (
