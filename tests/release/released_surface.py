@@ -132,6 +132,7 @@ def attributes():
             if name[0] != "_" and name not in theirs and not inspect.ismethod(getattr(thing, name))
             if re.search(rf"\.{name}\b", documented())
             or name in vars(type(thing)).get("__annotations__", ())
+            or hasattr(type(thing), name)
         ]
 
     def of_an_engine():

@@ -208,8 +208,10 @@ def table() -> DistributedDataParallel:
 
 def train_table() -> None:
     model = table()
-    for _ in range(25):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(40):
         accumulate(model, every_time=True)
+        optimizer.step()
 
 
 with record() as exposed:
@@ -220,7 +222,8 @@ assert f"DDP made {MICRO_BATCHES} rounds of all-reduce" in exposed.summary()
 
 # %%
 # Here no rank is spared. The cures are to send less, as in :lesson:`less_communication`, to give
-# each step more tokens to hide behind, or to send less often, which ``no_sync`` does.
+# each step more tokens to hide behind, or to send less often, which ``no_sync`` does. The summary
+# counts the all-reduces of each step, so it finds that mistake even on a fast link.
 #
 # Inside a step: the profiler
 # ---------------------------
