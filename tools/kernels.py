@@ -21,7 +21,8 @@ from everyrank._launch.forking import forking_pythons, run_as_python
 from everyrank._launch.preload import preload
 from everyrank._launch.processes import is_alive
 
-_OF_A_LESSON = ("ipykernel.kernelapp", "matplotlib.figure", "everyrank._launch.api")
+# Not ipykernel: in ranks that had it, tqdm would take itself to be in a notebook.
+_OF_A_LESSON = ("IPython", "matplotlib.figure", "everyrank._launch.api")
 
 
 class Kernel(psutil.Process):

@@ -18,6 +18,10 @@ def defined_by(statement):
     return set()
 
 
+def fills(statement, name):
+    return isinstance(statement, ast.For) and f" {name}.append(" in ast.unparse(statement)
+
+
 def used_by(tree):
     parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
     own = parameters | names(tree, ast.Store) if isinstance(tree, ast.FunctionDef) else set()
@@ -31,10 +35,12 @@ def borrow(lesson, *wanted):
     needs = [(name, len(body)) for name in wanted]
     for name, before in needs:
         earlier = [place for place in range(before) if name in defined_by(body[place])]
-        if earlier and (statement := body[earlier[-1]]) not in kept:
-            kept.add(statement)
-            runs_later = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-            needs += [(n, before if runs_later else earlier[-1]) for n in used_by(statement)]
+        later = range(earlier[-1], before) if earlier else ()
+        for place in earlier[-1:] + [place for place in later if fills(body[place], name)]:
+            if (statement := body[place]) not in kept:
+                kept.add(statement)
+                runs_later = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+                needs += [(n, before if runs_later else place) for n in used_by(statement)]
     namespace = {"__name__": "__main__"}
     exec(compile(ast.Module([s for s in body if s in kept], []), lesson, "exec"), namespace)
     return namespace
