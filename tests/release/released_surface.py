@@ -1,6 +1,7 @@
 """Describe what users can rely on, and compare two such descriptions.
 
-surface.json is this file's output with the latest release on the path. Make it anew only for a release:
+surface.json is this file's output with the latest release on the path. Make it anew only for
+a release:
 
     PYTHONPATH=RELEASE python tests/release/released_surface.py >tests/release/surface.json
 """
