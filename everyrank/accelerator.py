@@ -161,8 +161,11 @@ def number(name: str, default: int | None = None) -> int:
 
 def choose_device(place: Place, asked: str | torch.device | None) -> tuple[torch.device, str]:
     asked = asked or os.environ.get("EVERYRANK_DEVICE")
-    if str(asked).partition(":")[0] == "cpu":
-        return torch.device("cpu"), ""
+    try:
+        if asked and torch.device(asked).type == "cpu":
+            return torch.device("cpu"), ""
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{asked!r} is not a device type, as 'cpu' and 'cuda' are.") from None
     device, note = best_device(place, alone_asks=bool(asked) and place.world_size == 1)
     if asked and str(asked) not in (device.type, str(device)):
         raise RuntimeError(

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -21,6 +22,13 @@ def _environment():
     """No launcher's variables, the CPU, and loopback, wherever the tests run."""
     kept = outside_any_job(os.environ)
     return kept | {"EVERYRANK_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": loopback_interface()}
+
+
+@pytest.fixture(autouse=True)
+def _environment_restored():
+    """A group made in this process exports a launcher's variables. Later tests mustn't see them."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -64,7 +64,8 @@ def test_copy_says_how_to_open_the_welcome_page(tmp_path, capsys):
     assert main(["copy", str(tmp_path / "new folder")]) == 0
     *command, page = shlex.split(capsys.readouterr().out.rpartition(": ")[2])
     assert command == ["jupyter", "lab"]
-    assert Path(page).read_bytes() == (ROOT / "notebooks/welcome.ipynb").read_bytes()
+    original = (ROOT / "notebooks/welcome.ipynb").read_bytes()
+    assert Path(page).read_bytes() == original.replace(b"](../", b"](")
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_stale_job_is_named_and_a_real_all_reduce_still_runs(doctor):
         ({"GLOO_SOCKET_IFNAME": "absent0"}, 1, "(127.0.0.1)"),
         ({"NCCL_SOCKET_IFNAME": "absent"}, 0, "matches no interface"),
         ({"TMPDIR": f"{__file__}/x"}, 1, "Set TMPDIR"),
-        ({"EVERYRANK_DEVICE": "gpu"}, 1, "'gpu' was asked for"),
+        ({"EVERYRANK_DEVICE": "gpu"}, 1, "'gpu' is not a device type"),
         ({"EVERYRANK_START_METHOD": "x"}, 1, "won't work here"),
         ({"EVERYRANK_CIFAR10": f"{__file__}/x"}, 1, "doesn't exist"),
         ({"EVERYRANK_CACHE": f"{__file__}/x"}, 1, "can't be written to"),

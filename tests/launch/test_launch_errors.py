@@ -181,7 +181,7 @@ def test_timeout(start_method, timeout, at_work):
         ),
         ([int], {"timeout": 1e30}, ValueError, "pass None"),
         ([int], {"device": "gpu"}, ValueError, "not a device type"),
-        ([int], {"device": "cuda:1"}, ValueError, "names one device"),
+        ([int], {"device": "cuda:1"}, RuntimeError, "'cuda:1' was asked for"),
     ],
 )
 def test_bad_arguments_start_nothing(args, options, kind, text, monkeypatch):

@@ -6,6 +6,7 @@ A case has a folder, and the words of a command line. Each folder gets `verdict.
 Words at the start set variables. `WAY` picks a way of confining, and `TMPDIR_BYTES` a length.
 """
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -52,12 +53,13 @@ class Forked(multiprocessing.get_context("fork").Process):
             inside._LAG_SECONDS = 1.0
         inside.at_start()
         attach()
+        atexit._clear()
         inside.after_torch()
         try:
             runpy.run_path(self.words[0], run_name="__main__")
         finally:  # What Python does at exit, and multiprocessing doesn't.
             sys.last_value = sys.exc_info()[1]
-            sys.modules["everyrank._tools.compare.inside.randomness"]._randomness.recorder.at_exit()
+            atexit._run_exitfuncs()
 
     def poll(self):
         return self.exitcode
