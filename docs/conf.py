@@ -26,6 +26,7 @@ extensions = [
 ]
 exclude_patterns = ["_build"]
 myst_enable_extensions = ["dollarmath"]
+myst_ref_domains = ["std"]  # sphinx-argparse's domain warns of every link that isn't its own.
 smartquotes_action = "qe"  # Not dashes, which would spoil flags.
 templates_path = ["_templates"]
 autodoc_member_order = "bysource"

@@ -56,12 +56,15 @@ dist.destroy_process_group()
 """
 REPORT_GPU = """
 import os, torch
-from everyrank.accelerator import find_place
+from everyrank import accelerator
 visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
 torch.accelerator.device_count = visible.__len__
-place = find_place()
-assert place.own_devices or place.local_size <= len(visible), "too few devices"
-gpu = visible[place.local_rank % len(visible)]
+torch.accelerator.current_accelerator = lambda: torch.device("cuda")
+torch.accelerator.is_available = lambda: True
+accelerator.collective_backend = lambda _: "nccl"
+place = accelerator.find_place()
+device, _ = accelerator.best_device(place, alone_asks=False)
+gpu = visible[device.index]
 os.write(1, f"local {place.local_rank} of {place.local_size} takes GPU {gpu}\\n".encode())
 """
 
