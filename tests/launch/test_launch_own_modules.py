@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from everyrank import RankError, Session, launch
+from everyrank._launch.own_modules.imported import texts
 from everyrank._launch.own_modules.outline import parts
 from everyrank._launch.own_modules.per_rank import Tracer
 
@@ -281,6 +282,30 @@ def test_what_cannot_be_carried_is_named_when_a_rank_uses_it(module):
     with pytest.raises(RankError, match=r"Can't send config\.STATE\['lock'\], a lock"):
         launch(lambda: config.STATE["lock"] and None)
     config.OWN.close(), config.DB.close()
+
+
+def test_a_default_that_cannot_be_sent_harms_only_a_rank_that_uses_it(module):
+    work = module("work", "def scale(by=1, lock=None):\n  return by\n")
+    work.scale.__defaults__ = (2, threading.Lock())
+    assert launch(work.scale, world_size=1) == [2]
+    with pytest.raises(RankError, match=r"Can't send work\.scale, a lock"):
+        launch(lambda: work.scale.__defaults__[1].acquire(), world_size=1)
+
+
+def test_what_pip_has_installed_beside_the_readers_modules_is_a_library(tmp_path, write):
+    lists = {
+        "library-1.dist-info/RECORD": "library/__init__.py,,\nlibrary/part.py,,\n",
+        "editable.egg-info/SOURCES.txt": "editable.py\n",
+    }
+    for name, text in lists.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    for name in ("library/__init__", "library/part", "editable", "plain"):
+        write(name, "")
+    names = {"library", "library.part", "editable", "plain"}
+    for name in names:
+        importlib.import_module(name)
+    assert names & set(texts()) == {"editable", "plain"}
 
 
 def test_a_function_that_the_caller_has_compiled_compiles_in_a_rank_too(module):

@@ -180,6 +180,8 @@ def _or_stand_in(address: Address, value: Any, reduce: Any) -> Any:
     try:
         save_call(Call(id, (value,), {outline.name_of(address): value}), io.BytesIO(), first=reduce)
     except pickle.PicklingError as error:
+        if address[-1] == "__defaults__" and type(value) is tuple:  # A function takes nothing else.
+            return tuple(_or_stand_in(address[:-1], item, reduce) for item in value)
         return NotCarried(str(error))
     return value
 

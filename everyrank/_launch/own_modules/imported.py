@@ -10,6 +10,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Sequence
+from importlib import metadata
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -94,7 +95,20 @@ def _is_own(spec: ModuleSpec) -> bool:
     file = spec.origin or ""
     if not file.endswith(".py") or spec.name.partition(".")[0] in _NEVER:
         return False
-    return not ("site-packages" in file or "dist-packages" in file or file.startswith(_python()))
+    if "site-packages" in file or "dist-packages" in file or file.startswith(_python()):
+        return False
+    depth = spec.name.count(".") + (spec.submodule_search_locations is not None)
+    return not any(file in _installed_in(root) for root in Path(file).parents[depth : depth + 1])
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The files that an installer has put there, as ``pip install --target`` does."""
+    # An editable project's egg-info lists its sources too, but has no RECORD.
+    found = (
+        each for each in metadata.distributions(path=[str(folder)]) if each.read_text("RECORD")
+    )
+    return frozenset(str(file.locate()) for each in found for file in each.files or ())
 
 
 @functools.cache
