@@ -88,8 +88,8 @@ def test_the_page_of_flags_has_each_of_a_commands_help(new_tab, python, command)
     lines = re.findall(r"(?m)^  (-\S+(?: \S+)*)", python(*words, "--help")[0].stdout)
     wanted = set(re.findall(r"(?<!\S)-[\w-]+", " ".join(lines))) - {"-h", "--help"}
     (tab := new_tab()).goto("flags.html")
-    shown = tab.locator(f"section:has(> #flags-{command}) .option").all_inner_texts()
-    assert wanted and set(shown) == wanted
+    shown = " ".join(tab.locator(f"#flags-{command} .option-list dt").all_inner_texts())
+    assert wanted and set(re.findall(r"(?<!\S)-[\w-]+", shown)) == wanted
 
 
 def test_on_a_phone_the_drawer_closes_on_the_chosen_section(new_tab):

@@ -64,7 +64,7 @@ QUERIES = {
     "failed-to-pass-monitoredbarrier": [
         "RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms",
     ],
-    "childfailederror": [
+    "child-failed": [
         "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:",
         "exitcode",
         "failed (exitcode: -9) local_rank: 0 (pid: 4242) of binary: /usr/bin/python",
@@ -82,7 +82,7 @@ QUERIES = {
         "RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running "
         "collective: CollectiveFingerPrint(SequenceNumber=1, OpType=ALLREDUCE)",
     ],
-    "tried-to-allocate-more-than-1eb-memory": [f"{OOM}more than 1EB memory."],
+    "too-much-memory": [f"{OOM}more than 1EB memory."],
     "tensors-must-be-contiguous": ["[rank1]: ValueError: Tensors must be contiguous"],
     "expected-to-have-finished-reduction-in-the-prior-iteration": [
         "RuntimeError: Expected to have finished reduction in the prior iteration before starting "
