@@ -118,8 +118,7 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
     device_type = request.param
     if device_type == "accelerator":
         found = torch.accelerator.current_accelerator(check_available=True)
-        # A test with no group can use an accelerator that has no collectives, such as MPS.
-        device_type = os.environ.get("EVERYRANK_DEVICE") or str(found or "cpu")
+        device_type = _preferred_device()
         if device_type == "cpu":
             asked = os.environ.get("EVERYRANK_DEVICE")
             _skip(f"EVERYRANK_DEVICE={asked}" if asked else "this machine has no accelerator")
@@ -128,6 +127,14 @@ def device(request: pytest.FixtureRequest) -> "torch.device":
     chosen = torch.device(device_type)
     _skip_unless_capable(request.node, chosen.type)  # Before other fixtures put work on it.
     return chosen
+
+
+def _preferred_device() -> str:
+    """A test with no group can use an accelerator that has no collectives, such as MPS."""
+    import torch
+
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return os.environ.get("EVERYRANK_DEVICE") or str(found or "cpu")
 
 
 def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
@@ -139,7 +146,9 @@ def _skip_unless_capable(item: pytest.Item, device_type: str | None) -> None:
     prepare_torch()
     ranks, wanted, oldest = (_marker(item, name) for name in _MARKERS)
     size = ranks[0] if ranks else 1
-    device_type = device_type or decide(Place(0, size, 0, size)).device.type
+    if not device_type:
+        chosen = decide(Place(0, size, 0, size)).device if ranks else _preferred_device()
+        device_type = torch.device(chosen).type
     backend = collective_backend(device_type)
     if device_type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -56,14 +56,14 @@ def sabotage(run: Run) -> bool:
 def main() -> None:
     if sys.platform == "win32":
         sys.exit("On Windows torchrun can't stop a waiting rank, so run this under WSL.")
-    init_distributed()
+    device = init_distributed()
     if dist.get_rank() == 0 and (remains := CHECKPOINT.with_suffix(".unfinished")).exists():
         print(f"attempt {ATTEMPT}: finds {remains}, and ignores it", flush=True)
     run = Run()
     train(run, CHECKPOINT, lambda: sabotage(run))
     torch.save(run.weights(), f"weights_{dist.get_rank()}.pt")
     if dist.get_rank() == 0:
-        report("the run is complete")
+        report(f"the run is complete, on {device.type}")
     dist.barrier()
     dist.destroy_process_group()
 

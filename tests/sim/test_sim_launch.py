@@ -53,7 +53,7 @@ def test_each_rank_binds_its_device_and_then_starts_the_backend(launches):
 
 def test_too_few_devices_means_the_cpu(launches):
     assert [rank[:2] for rank in launches["three"]] == [["cpu", "gloo"]] * 3
-    assert "3 ranks need a sim device each and this machine has 2" in launches["said"]
+    assert "3 ranks need a sim device each, and there are 2" in launches["said"]
 
 
 def test_neither_the_server_nor_the_caller_touches_a_device(launches):

@@ -37,10 +37,10 @@ def test_real_deepspeed_says_why_it_uses_the_cpu(run):
     assert "DeepSpeed runs on the CPU, because it doesn't support sim devices." in done.stdout
 
 
-def test_fault_tolerances_own_job_shares_a_device_too(run):
+def test_fault_tolerance_holds_when_launch_shares_a_device_and_its_job_cannot(run):
     done = run(find_lesson("fault_tolerance").script, SIM_DEVICES="1", EVERYRANK_SHARE_DEVICES="1")
     assert "exactly the unbroken run's weights" in done.stdout
-    assert "Using the CPU" not in done.stderr
+    assert "Ranks share a device" in done.stderr and "complete, on cpu" in done.stdout
 
 
 def test_multi_nodes_lone_rank_does_without_a_device_that_has_no_backend(run):
@@ -70,7 +70,7 @@ def test_finetune_trains_one_rank_on_a_device_that_has_no_backend(run, tmp_path)
         return done, json.loads((tmp_path / name / "report.json").read_text())
 
     done, on_cpu = finetune("default", 4)
-    assert "Using the CPU, because" in done.stderr and "no backend" in done.stderr
+    assert "Using the CPU." in done.stderr and "no backend" in done.stderr
     assert on_cpu["held_out_after"] < on_cpu["held_out_before"] - 0.1
     for steps in (2, 4):
         done, on_device = finetune("asked", steps, EVERYRANK_DEVICE="sim")

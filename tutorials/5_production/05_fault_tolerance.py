@@ -190,7 +190,9 @@ else:
     spans = [(int(a) - 1, int(b)) for a, b in re.findall(r"steps (\d+) to (\d+)", output)]
     assert spans == [(0, 13), (10, 20), (15, 30)]
     assert "attempt 2: finds checkpoint.unfinished" in output
-    assert all(torch.equal(torch.load(folder / f"weights_{r}.pt"), unbroken[-1]) for r in (0, 1))
+    [device] = re.findall(r"complete, on (\w+)", output)  # Each type has its own random numbers.
+    expected = launch(lambda: history(job.Run())[-1], device=device)[0]
+    assert all(torch.equal(torch.load(folder / f"weights_{r}.pt"), expected) for r in (0, 1))
     print("Two kills, and exactly the unbroken run's weights.")
 
 # %%
