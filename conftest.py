@@ -59,6 +59,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
             warm = item.config.option.warm and item.path.stem.partition("_")[2] not in CORE
             start = functools.partial(kernels.start, warm=warm)
             patch.setattr("jupyter_client.provisioning.local_provisioner.launch_kernel", start)
+            patch.setattr("nbval.kernel.KernelManager", kernels.manager)
         return (yield)
 
 

@@ -4,12 +4,14 @@ A cold kernel imports PyTorch, and so does its launch server, which is most of a
 time. A warm one is a fork, with its server, of a process that has done only those imports.
 """
 
+import atexit
 import functools
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from importlib import import_module
 from typing import Any
 
@@ -36,6 +38,23 @@ class Kernel(psutil.Process):
     def wait(self, timeout: float | None = None) -> int:
         wait_until(lambda: not is_alive(self))
         return 0
+
+
+def manager(**options: Any) -> Any:
+    """Return a kernel's manager that needs no port, which another test's ranks might take first."""
+    from jupyter_client import KernelManager
+
+    if sys.platform == "win32":
+        return KernelManager(**options)
+    folder = tempfile.mkdtemp(dir=_sockets().name)
+    return KernelManager(transport="ipc", ip=f"{folder}/k", **options)
+
+
+@functools.cache
+def _sockets() -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder
 
 
 def start(command: list[str], env: dict[str, str], warm: bool, **options: Any) -> Any:

@@ -10,11 +10,11 @@ import types
 
 import psutil
 import pytest
-from jupyter_client import KernelManager
 from nbformat.v4 import output_from_msg
 
 from everyrank import RankError
 from everyrank._launch.processes import is_alive
+from tools import kernels
 
 CELLS = {
     "setup": """
@@ -106,7 +106,7 @@ def outputs(request, child_environment, tmp_path_factory, survivors):
     """One real kernel runs the cells, is interrupted in a launch, and is killed in another."""
     folder = tmp_path_factory.mktemp("notebook")
     variables = {"TMPDIR": str(folder), "EVERYRANK_START_METHOD": request.param}
-    manager = KernelManager()
+    manager = kernels.manager()
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel(env=child_environment | variables, cwd=str(folder))
     kernel, pid = manager.client(), manager.provisioner.pid

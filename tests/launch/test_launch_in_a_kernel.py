@@ -6,7 +6,8 @@ import time
 
 import psutil
 import pytest
-from jupyter_client import KernelManager
+
+from tools import kernels
 
 SETUP = """
     %%ranks 2
@@ -17,7 +18,7 @@ SETUP = """
 
 class Notebook:
     def __init__(self, environ, folder):
-        self.manager = KernelManager()
+        self.manager = kernels.manager()
         self.manager.kernel_spec.argv[0] = sys.executable
         self.manager.start_kernel(env=environ | {"TMPDIR": str(folder)}, cwd=str(folder))
         self.kernel = self.manager.client()
