@@ -134,10 +134,9 @@ def test_timeout_is_each_lessons_limit(course, capsys):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_keeps_the_results_and_nothing_else(course, child_environment, number):
     program = f"""
-import signal, sys
+import sys
 from pathlib import Path
 from everyrank._tools.doctor.course import examine_course
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 names = ["empty", "stuck", "training"]
 sys.exit(examine_course(names, 600, 1, Path("out.json"), Path({str(course)!r})))
 """

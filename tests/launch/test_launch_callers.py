@@ -166,12 +166,11 @@ def test_a_script_that_is_ended_leaves_nothing(
 ):
     # The forked child holds the server's pipe open, as a DataLoader's worker would.
     source = """
-        import os, signal, time
+        import os, time
         import torch.distributed as dist
         from everyrank import launch
         from everyrank._launch.client import connect
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         connect()
         if os.fork() == 0:
             time.sleep(600)

@@ -15,14 +15,6 @@ from everyrank import launch
 from everyrank._launch import client
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A shell's background jobs start with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def test_ctrl_c_keeps_the_output_and_the_server(start_method, total, at_work, capsys):
     def train(caller):
         print("so far")

@@ -37,8 +37,6 @@ ready()
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(scripts, "_GRACE_SECONDS", 0.1)
-    # A shell's background job starts with Ctrl-C ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def run(code, when_ready=bool, patience=None, session=True):
         actions = [when_ready]
@@ -51,8 +49,7 @@ def run(tmp_path, monkeypatch):
         start = functools.partial(subprocess.Popen, start_new_session=session)
         return scripts.run_ranks([sys.executable, "-c", PRELUDE + code], environ, 2, until, start)
 
-    yield run
-    signal.signal(signal.SIGINT, before)
+    return run
 
 
 @pytest.mark.parametrize(

@@ -126,12 +126,8 @@ def test_a_rank_that_died_between_calls_is_reported(ranks):
 )
 def test_an_interrupt_says_where_the_ranks_were_and_what_is_left(ranks, capsys, loop, kept):
     ranks.run("model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))")
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            ranks.run(f"dist.barrier(); rank or os.kill({os.getpid()}, 2)\n{loop}")
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        ranks.run(f"dist.barrier(); rank or os.kill({os.getpid()}, 2)\n{loop}")
     said = capsys.readouterr().err
     assert loop.splitlines()[0] in said and ("are kept" if kept else "are lost") in said
     assert ranks.run("'x' in globals()") == [kept, kept]
