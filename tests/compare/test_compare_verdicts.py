@@ -30,6 +30,7 @@ SAME = {
     "short": "For 4 steps",
     "norm": "statistics from a rank's own 12 samples",
     "long by_epoch evaluate": "the ranks begin the second in step",
+    "counted": "For 10 steps",
     "long no_epochs": "For 10 steps",
     "--accept-lr rounded_schedule": "given the port's learning rates",
 }
@@ -70,6 +71,8 @@ DIFFERENT = {
     "fsdp experts": ("different parameters have gradients on different ranks", "times zero"),
     # However long the epochs are.
     "long no_set_epoch": ("After the first epoch, the samples repeat", "set_epoch"),
+    "long counted no_set_epoch": ("After the first epoch, the samples repeat", "set_epoch"),
+    "long always_epoch_0": ("After the first epoch, the samples repeat", "set_epoch"),
     "long no_set_epoch random_batches workers": ("the samples repeat", "set_epoch"),
     "long by_epoch scheduler_on_0": ("After the first epoch", "StepLR is at 1", "Only some ranks"),
     "long by_epoch plateau": ("After the first epoch", "a metric of its own"),
@@ -101,6 +104,8 @@ UNKNOWN = {
     "drawn": ("At step 1, the samples", "at random"),
     "own_ranks": ("agree for 2 steps", "was stopped"),
     "long sliced by_epoch": ("no epoch has ended", "steps its StepLR", "--steps"),
+    "long counted": ("no epoch has ended", "shuffles anew", "count its own epochs", "--steps"),
+    "long counted in_order by_epoch scheduler_on_0": ("no epoch has ended", "steps its StepLR"),
     "long uploads": ("the end of an epoch could not be checked",),
     "crash": ("agree for 2 steps", "failed with status 3"),
     "hang": ("agree for 2 steps", "failed with status 1"),

@@ -58,6 +58,19 @@ class Epoch(NamedTuple):
     extra: int
     shuffle: tuple[int, int] | None
     """Its seed and its epoch."""
+    times_set: int
+    """How often its ``set_epoch`` had been called."""
+
+    def repeats(self, earlier: "Epoch") -> bool:
+        return (self.size, self.extra, self.shuffle) == (
+            earlier.size,
+            earlier.extra,
+            earlier.shuffle,
+        )
+
+    def may_continue(self, earlier: "Epoch") -> bool:
+        """A loop that counts its own epochs just restarts a loader that runs out too soon."""
+        return self.repeats(earlier) and self.times_set == earlier.times_set > 0
 
 
 class Schedule(NamedTuple):

@@ -140,7 +140,8 @@ if on("split"):
 batch = 24 if on("fixed_batch") else 24 // shares
 sampler = None
 if grouped and not (on("no_sampler") or on("stream") or on("drawn") or on("sliced")):
-    sampler = DistributedSampler(train_set, shares, share, seed=7 + rank * on("sampler_seeds"))
+    seed = 7 + rank * on("sampler_seeds")
+    sampler = DistributedSampler(train_set, shares, share, not on("in_order"), seed)
 loader = DataLoader(
     train_set, batch, on("plain"), sampler, num_workers=int(on("workers")), drop_last=not on("odd")
 )
@@ -148,7 +149,19 @@ if on("stream"):
     loader = DataLoader(Stream(), batch)
 
 
+def counted():
+    """An epoch is a number of steps, as in Ignite. A loader that runs out is begun again."""
+    rest = iter(loader)
+    for _ in range(len(loader)):
+        try:
+            yield next(rest)
+        except StopIteration:
+            yield next(rest := iter(loader))
+
+
 def batches():
+    if on("counted"):
+        return counted()
     if on("drawn"):
         return (train_set[torch.randint(96, (batch,))] for _ in range(4))
     if on("sliced"):
@@ -191,7 +204,7 @@ def evaluate():
 step = 0
 for epoch in range(1 if on("short") else ranks if on("epochs_by_ranks") else 100):
     if sampler and not on("no_set_epoch"):
-        sampler.set_epoch(epoch)
+        sampler.set_epoch(0 if on("always_epoch_0") else epoch)
     for x, y in batches():
         step += 1
         x = x + torch.randn_like(x) if on("random_batches") else x

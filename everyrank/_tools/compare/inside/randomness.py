@@ -30,6 +30,7 @@ class Randomness:
         self.device: torch.device | None = None
         self.state: tuple[int, ...] = ()
         self.shuffles: Counter[int] = Counter()
+        self.times_set: Counter[int] = Counter()
 
     def install(self) -> None:
         global _randomness
@@ -49,6 +50,7 @@ class Randomness:
         wrap(data.DataLoader, "__iter__", self._load)
         wrap(data.RandomSampler, "__iter__", self._shuffle)
         wrap(data.DistributedSampler, "__iter__", self._deal)
+        wrap(data.DistributedSampler, "set_epoch", self._set_epoch)
 
     def look(self, place: str) -> None:
         """Blame ``place`` if random numbers were drawn since the last look."""
@@ -126,10 +128,15 @@ class Randomness:
         order = self._unnoticed(list, shuffle(sampler))
         yield from self._share(order) if len(order) == len(sampler.data_source) else order
 
+    def _set_epoch(self, set_epoch: Callable[..., Any], sampler: Any, *a: Any, **k: Any) -> None:
+        self.times_set[id(sampler)] += 1
+        set_epoch(sampler, *a, **k)
+
     def _deal(self, deal: Callable[..., Any], sampler: Any) -> Any:
         size, notes = len(sampler.dataset), self.notes
         shuffle = (int(sampler.seed), int(sampler.epoch)) if sampler.shuffle else None
-        self.begin_epoch(Epoch(notes.calls, size, sampler.total_size - size, shuffle))
+        extra = sampler.total_size - size
+        self.begin_epoch(Epoch(notes.calls, size, extra, shuffle, self.times_set[id(sampler)]))
         if shuffle and not self.process.orders.follows:
             generator = torch.Generator().manual_seed(sum(shuffle))
             self._share(torch.randperm(size, generator=generator).tolist())

@@ -53,17 +53,25 @@ def _cut_short(pair: Pair, agree: str) -> Verdict | None:
 
 def _epoch_unseen(pair: Pair, agree: str) -> Verdict | None:
     """The script would have gone on, and has something that it does only once in an epoch."""
-    if pair.facts[0].ending != ENOUGH or pair.facts[0].passed_an_epoch:
+    facts = pair.facts[0]
+    was_cut = facts.ending == NEXT_EPOCH
+    if not was_cut and (facts.ending != ENOUGH or facts.passed_an_epoch):
         return None
     steps = pair.ranks[0].steps + pair.ranks[0].later
     scheduled = [step.schedules for step in steps if step.schedules]
-    if sum(bool(step.begins and step.begins.shuffle) for step in steps) == 1:
+    shuffled = [step.begins for step in steps if step.begins and step.begins.shuffle]
+    if was_cut:
+        is_first = len(shuffled) > 1 and shuffled[-1].may_continue(shuffled[0])
+        why = "it did not move on when its loader was cut short. It may count its own epochs"
+    else:
+        is_first, why = len(shuffled) == 1, "it has no plain DataLoader to cut short"
+    if is_first:
         unchecked = "Whether its DistributedSampler shuffles anew"
     elif len(scheduled) > 2 and all(each == scheduled[0] for each in scheduled):
         unchecked = f"Whether every rank steps its {scheduled[0][0].name}"
     else:
         return None
-    evidence = f"{unchecked} shows only later, and it has no plain DataLoader to cut short."
+    evidence = f"{unchecked} shows only later, and {why}."
     return Verdict(UNKNOWN, f"{agree}, but no epoch has ended by then", evidence, _LONGER)
 
 

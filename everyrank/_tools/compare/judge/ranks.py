@@ -147,7 +147,9 @@ def equal_batches(ranks: list[Rank], index: int) -> Verdict | None:
 def repeated_epoch(ranks: list[Rank], index: int) -> Verdict | None:
     epochs, steps = ranks[0].facts.epochs, _all(ranks[0])
     for now in (epoch for epoch in epochs if epoch.step == index and epoch.shuffle):
-        for earlier in (each for each in epochs if each[1:] == now[1:] and each.step < index):
+        for earlier in (each for each in epochs if now.repeats(each) and each.step < index):
+            if steps[index].after_cut and now.may_continue(earlier):
+                continue
             if _begin_alike(steps, earlier, now):
                 number = steps[earlier.step].number
                 return Verdict(
