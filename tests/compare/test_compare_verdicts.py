@@ -30,6 +30,7 @@ SAME = {
     "short": "For 4 steps",
     "norm": "statistics from a rank's own 12 samples",
     "long by_epoch evaluate": "the ranks begin the second in step",
+    "long by_epoch seldom": "the ranks begin the second in step",
     "counted": "For 10 steps",
     "long no_epochs": "For 10 steps",
     "--accept-lr rounded_schedule": "given the port's learning rates",

@@ -248,7 +248,8 @@ for epoch in range(1 if on("short") else ranks if on("epochs_by_ranks") else 100
             dist.destroy_process_group()
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             model, shares = net, 1
-    if on("by_epoch") and (rank == 0 or not on("scheduler_on_0")):
+    is_due = on("by_epoch") and (epoch % 5 == 4 or not on("seldom"))
+    if is_due and (rank == 0 or not on("scheduler_on_0")):
         scheduler.step(*[x.mean().item()] * on("plateau"))
     if on("uploads"):
         subprocess.run(["echo", "uploading"])

@@ -59,7 +59,10 @@ def _epoch_unseen(pair: Pair, agree: str) -> Verdict | None:
         return None
     steps = pair.ranks[0].steps + pair.ranks[0].later
     scheduled = [step.schedules for step in steps if step.schedules]
-    shuffled = [step.begins for step in steps if step.begins and step.begins.shuffle]
+    begun = [step.begins for step in steps if step.begins]
+    if was_cut and begun and begun[-1].times_set > begun[0].times_set:
+        return None  # The script itself has announced a new epoch.
+    shuffled = [epoch for epoch in begun if epoch.shuffle]
     if was_cut:
         is_first = len(shuffled) > 1 and shuffled[-1].may_continue(shuffled[0])
         why = "it did not move on when its loader was cut short. It may count its own epochs"
