@@ -130,7 +130,8 @@ test-site: $(HAVE)/quick-start docs $(HAVE)/test-site ## Build the site, and ope
 lint: $(HAVE)/lint ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(LESSON_TYPES) tutorials & $(BIN)/mypy $(SOURCE); status=$$?; wait $$! && exit $$status
+	$(BIN)/mypy $(LESSON_TYPES) tutorials & $(BIN)/mypy --exclude examples/ladder $(SOURCE); status=$$?; wait $$! && exit $$status
+	$(BIN)/mypy $(LESSON_TYPES) examples/ladder
 	$(BIN)/lint-imports --no-logo
 
 notebooks: $(HAVE)/notebooks ## Regenerate notebooks/ from tutorials/ (LESSON=name for one)

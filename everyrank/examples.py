@@ -2,72 +2,120 @@
 
 import ast
 import contextlib
+import difflib
+import functools
 import os
 import re
-import shlex
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from everyrank._base.launchers import outside_any_job
 from everyrank._base.lessons import ROOT
-from everyrank._launch.processes import kill_rank, on_loopback
+from everyrank._launch.command import Command
 
-__all__ = ["load", "path", "run", "run_together", "show"]
+__all__ = ["load", "losses", "needs", "path", "run", "run_together", "show", "show_run"]
 
-_PROGRAMS = {
-    "python": [],
-    "everyrank": ["-m", "everyrank"],
-    "pytest": ["-m", "pytest", "--color=no"],
-    "torchrun": ["-m", "everyrank._launch.torchrun"],
-}
+_FOLDER = ROOT / "examples"
 
 
 def path(name: str) -> Path:
     """Return where an example is, in a clone or in the installed course."""
-    if not (found := ROOT / "examples" / name).exists():
+    if not (found := _FOLDER / name).exists():
         names = ", ".join(sorted(each.name for each in found.parent.glob("[!_.]*")))
         raise FileNotFoundError(f"There is no example named {name!r}. Choose from: {names}")
     return found
 
 
-def show(name: str, *definitions: str) -> None:
-    """Print an example, or only its functions and classes of the given names."""
+def needs(name: str) -> list[str]:
+    """Return the examples beside this one that it imports, directly or not, or names as JSON."""
+    found = [name]
+    for each in found:
+        file = path(each)
+        text = file.read_text(encoding="utf-8")
+        imported = [f"{module}.py" for module in re.findall(r"(?m)^(?:from|import) (\w+)", text)]
+        for other in map(file.with_name, imported + re.findall(r"\w+\.json\b", text)):
+            if other.is_file() and (place := other.relative_to(_FOLDER).as_posix()) not in found:
+                found.append(place)
+    return found[1:]
+
+
+def show(name: str, *definitions: str, since: str | None = None) -> None:
+    """Print an example, or only its functions and classes of the given names.
+
+    With ``since``, print how that differs from the same in another example.
+    """
+    if since is None:
+        print(_source(name, definitions), end="")
+        return
+    old, new = (
+        re.sub(r'(?s)\A""".*?"""\n+', "", _source(each, definitions)).splitlines()
+        for each in (since, name)
+    )
+    files = Path(since).name, Path(name).name
+    lines = list(difflib.unified_diff(old, new, *files, n=1, lineterm=""))
+    del lines[2:3]  # Line numbers would be off by the docstrings, which are left out.
+    print(*("..." if line.startswith("@@") else line.rstrip() for line in lines), sep="\n")
+
+
+def _source(name: str, definitions: Sequence[str]) -> str:
     text = path(name).read_text(encoding="utf-8")
-    if definitions:
-        lines, found = text.splitlines(keepends=True), {}
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                first = min(part.lineno for part in (node, *node.decorator_list))
-                found[node.name] = "".join(lines[first - 1 : node.end_lineno])
-        if missing := [each for each in definitions if each not in found]:
-            raise ValueError(f"{name} has no {missing[0]!r}. Choose from: {', '.join(found)}")
-        text = "\n\n".join(found[each] for each in definitions)
-    print(text, end="")
+    if not definitions:
+        return text
+    lines, found = text.splitlines(keepends=True), {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            found[node.name] = "".join(lines[first - 1 : node.end_lineno])
+    if missing := [each for each in definitions if each not in found]:
+        raise ValueError(f"{name} has no {missing[0]!r}. Choose from: {', '.join(found)}")
+    return "\n\n".join(found[each] for each in definitions)
 
 
 def load(name: str) -> ModuleType:
     """Import an example, so that a lesson and its ranks can call its functions."""
     file = path(name)
-    # It stays out of sys.modules, so that launch sends ranks its code and not only its name.
+    beside = {Path(each).stem: load(each) for each in needs(name) if each.endswith(".py")}
+    hidden = {each: sys.modules[each] for each in beside if each in sys.modules}
+    # They stay out of sys.modules, so that launch sends ranks their code and not only its name.
     module = ModuleType(file.stem)
-    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    sys.modules.update(beside)
+    try:
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    finally:
+        for each in beside:
+            del sys.modules[each]
+        sys.modules.update(hidden)
     return module
+
+
+def show_run(command: str, folder: str | os.PathLike[str] | None = None, status: int = 0) -> str:
+    """Like :func:`run`, and print the command and its output as a terminal would."""
+    print(f"$ {command}", flush=True)
+    print(output := run(command, folder, status), end="")
+    return output
+
+
+def losses(output: str) -> list[float]:
+    """Return the numbers in lines such as ``step 3: loss 4.1234``. There must be some."""
+    if not (found := re.findall(r"(?m)^step \d+: loss ([^\s,]+)", output)):
+        raise ValueError(f"No line is like 'step 3: loss 4.1234' in this output:\n{output}")
+    return [float(number) for number in found]
 
 
 def run(command: str, folder: str | os.PathLike[str] | None = None, status: int = 0) -> str:
     """Run a ``python``, ``torchrun``, ``pytest`` or ``everyrank`` command, and return its output.
 
-    It runs in ``folder``, or else in an empty one. A word such as ``examples/train.py`` names that
-    example. As in a shell, ``NAME=value`` at the start sets a variable, and ``2>&1`` at the end
-    adds the standard error to the output. The command is no part of a job that this process may be
-    in, and listens on loopback alone, as a terminal's ``torchrun`` does not. On Linux that
-    forks its workers, to spare them the import of PyTorch. If the command ends with another
-    ``status``, the error holds its output.
+    It runs in ``folder``, or else in an empty one. A word such as ``examples/score.py`` names that
+    example. So does a bare ``ddp.py`` that is not in the folder, with the ladder's files first.
+
+    As in a shell, ``NAME=value`` at the start sets a variable, and ``2>&1`` at the end adds the
+    standard error to the output. The command is no part of a job that this process may be in, and
+    listens on loopback alone, as a terminal's ``torchrun`` does not. On Linux that forks its
+    workers, to spare them the import of PyTorch. If the command ends with another ``status``, the
+    error holds its output.
     """
     if folder is None:
         with tempfile.TemporaryDirectory() as empty:
@@ -81,7 +129,10 @@ def run_together(commands: Mapping[Path, str], status: int = 0) -> list[str]:
     When one ends with another ``status``, the rest are stopped.
     """
     with contextlib.ExitStack() as stack:
-        started = [_Command(command, folder, stack) for folder, command in commands.items()]
+        started = [
+            Command(command, folder, stack, functools.partial(_locate, folder))
+            for folder, command in commands.items()
+        ]
         waiting = started.copy()
         while waiting:
             time.sleep(0.02)
@@ -95,46 +146,11 @@ def run_together(commands: Mapping[Path, str], status: int = 0) -> list[str]:
         return [each.read("out") for each in started]
 
 
-class _Command:
-    """A process that is stopped, and whose logs are deleted, when ``stack`` closes."""
-
-    def __init__(self, text: str, folder: Path, stack: contextlib.ExitStack) -> None:
-        self.text = text
-        self.logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        words, environ = shlex.split(text), _environment(self.logs)
-        while words and (setting := re.fullmatch(r"(\w+)=(.*)", words[0])):
-            environ[setting[1]] = setting[2]
-            del words[0]
-        if merged := words[-1:] == ["2>&1"]:
-            del words[-1]
-        program, *words = words or [""]
-        if program not in _PROGRAMS:
-            choices = " or ".join(_PROGRAMS)
-            raise ValueError(f"The command must begin with {choices}, not {program!r}.")
-        words = [str(path(w.partition("/")[2])) if w.startswith("examples/") else w for w in words]
-        # Files, because a pipe that nobody is reading would fill up and stall the command.
-        with (self.logs / "out").open("ab") as out, (self.logs / "err").open("ab") as err:
-            self.process = subprocess.Popen(
-                [sys.executable, *_PROGRAMS[program], *words],
-                cwd=folder,
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=out if merged else err,
-            )
-        stack.enter_context(self.process)
-        stack.callback(self.stop)
-
-    def stop(self) -> None:
-        if sys.platform == "win32" and self.process.poll() is None:
-            kill_rank(self.process.pid)  # There terminate is a kill, which would orphan the ranks.
-        self.process.terminate()  # Unlike a kill, this lets torchrun stop its ranks.
-
-    def read(self, stream: str) -> str:
-        return (self.logs / stream).read_text(encoding="utf-8", errors="replace")
-
-
-def _environment(logs: Path) -> dict[str, str]:
-    environ = outside_any_job(os.environ) | on_loopback()
-    # Without PET_LOG_DIR, which is its --log-dir, torchrun leaves a folder behind at every run.
-    return environ | {"PYTHONIOENCODING": "utf-8", "PET_LOG_DIR": str(logs)}
+def _locate(folder: Path, word: str) -> str:
+    if word.startswith("examples/"):
+        return str(path(word.partition("/")[2]))
+    if re.fullmatch(r"\w+\.(py|json)", word) and not (folder / word).exists():
+        for found in (_FOLDER / "ladder" / word, _FOLDER / word):
+            if found.is_file():
+                return str(found)
+    return word

@@ -99,3 +99,44 @@ def test_on_windows_a_stopped_command_leaves_no_children(tmp_path, monkeypatch):
     with contextlib.suppress(psutil.NoSuchProcess):
         orphan = psutil.Process(int((tmp_path / "a/pid").read_text()))
         assert wait_until(lambda: not is_alive(orphan), 20)
+
+
+def test_a_bare_name_is_the_folders_file_or_else_the_example(tmp_path):
+    (tmp_path / "fsdp.py").touch()
+    words = "fsdp.py tensor_parallel.py score.py out.json"
+    said = examples.run(f'python -c "import sys; print(*sys.argv[1:])" {words}', tmp_path)
+    rung, score = examples.path("ladder/tensor_parallel.py"), examples.path("score.py")
+    assert said == f"fsdp.py {rung} {score} out.json\n"
+
+
+def test_show_run_prints_what_a_terminal_would(capsys):
+    assert examples.show_run('python -c "print(7)"') == "7\n"
+    assert capsys.readouterr().out == '$ python -c "print(7)"\n7\n'
+
+
+def test_a_difference_has_the_changed_lines_and_no_docstring(capsys):
+    examples.show("ladder/fsdp.py", since="ladder/ddp.py")
+    first, second, *lines = capsys.readouterr().out.splitlines()
+    assert (first, second) == ("--- ddp.py", "+++ fsdp.py")
+    assert [line for line in lines if line.startswith("-")] == [
+        "-from torch.nn.parallel import DistributedDataParallel",
+        "-    model = DistributedDataParallel(model.to(device))",
+    ]
+    assert "+    fully_shard(model, mesh=mesh)" in lines and lines.count("...") == 1
+
+
+def test_losses_are_read_from_an_output_that_has_some():
+    assert examples.losses("a\nstep 1: loss 4.5\nstep 2: loss 3.25, norm 1\n") == [4.5, 3.25]
+    with pytest.raises(ValueError, match="No line is like"):
+        examples.losses("nothing\n")
+
+
+def test_an_example_is_loaded_with_its_own_neighbours(monkeypatch, plain_environment):
+    monkeypatch.setitem(sys.modules, "model", readers := object())
+    assert examples.needs("ladder/ddp.py") == [
+        f"ladder/{x}.py" for x in ("common", "data", "model")
+    ]
+    script = examples.load("ladder/ddp.py")
+    assert sys.modules["model"] is readers and "common" not in sys.modules
+    monkeypatch.delitem(sys.modules, "model")
+    assert launch(lambda: len(script.Transformer(depth=3).blocks)) == [3, 3]
