@@ -46,24 +46,31 @@ def divide(total: int, parts: int, what: str) -> int:
 
 
 class Report:
-    """Prints each step's loss on rank 0, and at the end the job's speed and memory."""
+    """Prints each step's loss on rank 0, and at the end the job's speed and memory.
 
-    def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
-        self.tokens, self.device = args.batch_size * args.length, device
+    A job that resumes from a checkpoint passes the number of steps that were ``done`` before.
+    """
+
+    def __init__(self, args: argparse.Namespace, device: torch.device, done: int = 0) -> None:
+        self.tokens, self.device, self.done = args.batch_size * args.length, device, done
         self.times = [time.perf_counter()]
 
     def step(self, loss: torch.Tensor) -> None:
         value = loss.item()  # This waits for the device, so that the clock is right.
         self.times.append(time.perf_counter())
-        say(f"step {len(self.times) - 1}: loss {value:.4f}")
+        say(f"step {self.done + len(self.times) - 1}: loss {value:.4f}")
 
     def finish(self) -> None:
+        if len(self.times) == 1:
+            say(f"All {self.done} steps were done already. To go on, raise --epochs.")
+            return
         times = self.times[1:] if len(self.times) > 2 else self.times  # The first step warms up.
         say(f"{self.tokens * (len(times) - 1) / (times[-1] - times[0]):,.0f} tokens/s")
         size, what = peak_memory(self.device)
         most = torch.tensor(size / 1e6, device=self.device)
         dist.all_reduce(most, op=dist.ReduceOp.MAX)
         say(f"peak memory: {most.item():,.0f} MB a rank ({what})" if size else what)
+        dist.barrier()  # A backend's thread that is still busy when Python exits aborts the rank.
 
 
 def peak_memory(device: torch.device) -> tuple[int, str]:
