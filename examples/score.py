@@ -1,6 +1,6 @@
 """Score a data set on several ranks: a CUDA-only script, ported to run on any device.
 
-torchrun --standalone --nproc-per-node 3 examples/score.py
+torchrun --standalone --nproc-per-node 3 score.py
 """
 
 import torch

@@ -2,7 +2,7 @@
 
 On each of two machines, with --node-rank 0 on machine A and 1 on the other:
 
-    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --node-rank 0 examples/where_am_i.py
+    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --node-rank 0 where_am_i.py
 """
 
 import json
