@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -78,12 +79,11 @@ def peak_memory(device: torch.device) -> tuple[int, str]:
     if device.type != "cpu":
         with contextlib.suppress(RuntimeError):  # Not every accelerator keeps count.
             return torch.accelerator.max_memory_allocated(device), "tensors on its device"
-    if sys.platform == "win32":
-        return 0, "peak memory: not measured on Windows without a GPU"
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, "the whole process"
+    if sys.platform != "linux":
+        return 0, "peak memory: without a GPU, it is measured on Linux only"
+    # Not getrusage, whose peak begins at that of the process that started this one.
+    kilobytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return int(kilobytes) * 1024, "the whole process"
 
 
 def say(line: str) -> None:
