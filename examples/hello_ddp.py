@@ -1,8 +1,8 @@
 """A whole DDP program, in plain PyTorch, for the CPU or any accelerator.
 
-    torchrun --standalone --nproc-per-node 2 examples/hello_ddp.py
+If the command stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 to torchrun.
 
-If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.
+torchrun --standalone --nproc-per-node 2 hello_ddp.py
 """
 
 import os

@@ -39,8 +39,6 @@ ON_PURPOSE = {
     "frameworks": {ASKED: "the frameworks choose their own devices, and don't know the simulator"},
     "lora": {ASKED: "it provokes a hang, to show the explanation"},
 }
-# Only when ranks share devices: these cells set up a group by hand, and need a device for each.
-BY_HAND = {"ddp_basics": "examples/hello_ddp.py", "devices": "examples/score.py"}
 
 _LOG = pytest.StashKey[Path]()
 _USED = pytest.StashKey[bool]()
@@ -53,8 +51,8 @@ def fell_back(group: dict[str, Any], lesson: str, source: str) -> bool:
         return False
     if group["size"] <= int(os.environ.get("SIM_DEVICES", "8")):
         return True
-    by_hand = lesson in BY_HAND and BY_HAND[lesson] in source
-    return os.environ.get("EVERYRANK_SHARE_DEVICES") == "1" and not by_hand
+    # Only the ranks of `launch` share a device. Those of a script need one each.
+    return os.environ.get("EVERYRANK_SHARE_DEVICES") == "1" and "torchrun" not in source
 
 
 def pytest_configure(config: pytest.Config) -> None:

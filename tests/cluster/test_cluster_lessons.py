@@ -22,13 +22,11 @@ def masked(text):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks_each", "shares_a_disk"),
-    [("ddp_basics", 1, True), ("silent_bugs", 1, False), ("groups_and_meshes", 2, False)],
+    ("name", "ranks_each"), [("ddp_basics", 1), ("silent_bugs", 1), ("groups_and_meshes", 2)]
 )
-def test_a_lesson_gives_the_results_of_one_machine(pair, root, name, ranks_each, shares_a_disk):
+def test_a_lesson_gives_the_results_of_one_machine(pair, name, ranks_each):
     lesson = find_lesson(name)
-    env = {"TMPDIR": str(root)} if shares_a_disk else {}
-    printed = masked("".join(finish(torchrun(pair, lesson.script, ranks=ranks_each, **env))))
+    printed = masked("".join(finish(torchrun(pair, lesson.script, ranks=ranks_each))))
     cells = nbformat.read(lesson.notebook, as_version=4).cells
     stored = "".join(out.get("text", "") for cell in cells for out in cell.get("outputs", []))
     expected = masked(stored).splitlines()

@@ -27,7 +27,7 @@ def test_a_fall_back_fails_its_cell_and_so_does_a_notebook_with_no_group(suite_o
 
 @pytest.mark.parametrize(
     ("lesson", "source", "fails"),
-    [("fsdp", 'device="cpu"', True), ("ddp_basics", "run('examples/hello_ddp.py')", False)],
+    [("fsdp", 'device="cpu"', True), ("ddp_basics", "run('torchrun ddp.py')", False)],
 )
 def test_too_few_devices_is_no_excuse_when_ranks_share(monkeypatch, lesson, source, fails):
     monkeypatch.setenv("SIM_DEVICES", "1")
@@ -37,7 +37,6 @@ def test_too_few_devices_is_no_excuse_when_ranks_share(monkeypatch, lesson, sour
 
 def test_every_listed_reason_still_has_its_cell():
     listed = [(name, text) for name, texts in fallbacks.ON_PURPOSE.items() for text in texts]
-    listed += fallbacks.BY_HAND.items()
     assert [(name, text) for name, text in listed if text not in all_lessons()[name].read()] == []
 
 

@@ -6,117 +6,105 @@ Rank 0 has read a config, and every rank needs it. Every rank has a list of pred
 different length, and rank 0 must write them out. Collectives move tensors of agreed sizes, so how
 do you move these?
 
-You will use each of PyTorch's object collectives, rebuild one from ``pickle`` and tensors, and then
-use that knowledge to predict their traps: which device they touch, what they cost, and whom they
-trust. Read :lesson:`collectives` first.
+You will run a script that does both, and meet the other object collectives and their traps. Then
+you will see which device they touch, what they cost, and whom they trust. Read
+:lesson:`collectives` first.
 """
 
 # %%
-# Five ways to move an object
-# ---------------------------
+# Share a config, gather predictions
+# ----------------------------------
 # An *object collective* moves any Python object that ``pickle`` can save. Just as a tensor
-# collective fills a tensor that you pass in, these fill a list. There is no reduce among them,
-# since PyTorch can't know how to add your objects.
-#
+# collective fills a tensor that you pass in, these fill a list.
+
+from everyrank import examples
+
+examples.show("share_and_gather.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 share_and_gather.py")
+
+script = examples.load("share_and_gather.py")
+sentences = script.SENTENCES
+labels = [script.predict(sentence, ["good", "fine"]) for sentence in sentences]
+assert [line.split()[-4].rstrip(",") for line in output.splitlines()] == labels
+
+# %%
 # **Broadcast** copies from one rank to all. Use it for whatever must be decided only once, such as
 # a random seed or the name of a run. The other ranks pass a list of the same length, to be filled.
+#
+# **Gather** brings one object from each rank to one. Seven sentences don't divide by two, and they
+# don't have to. The parts arrive in rank order, not in the data's order, which is why each
+# prediction carries its index.
+#
+# Two traps in those lists
+# ------------------------
+# A broadcast replaces the *items of the list*. Write the list in the call, and the result goes into
+# a list that nobody keeps: there is no error, and each rank goes on with the config that it had.
+# And a gather fills the places that it finds, but appends none.
 
-import secrets
-from dataclasses import dataclass
-from typing import Any
-
-import torch
 import torch.distributed as dist
 
 from everyrank import current_device, figures, launch
 
 
-@dataclass
-class Config:
-    learning_rate: float
-    seed: int
+def fall_into_both() -> tuple[dict[str, int], str]:
+    config = {"seed": 100 + dist.get_rank()}
+    dist.broadcast_object_list([config], src=0)
+    try:
+        dist.all_gather_object([], config)
+    except IndexError as error:
+        return config, repr(error)
+    return config, "no error"
 
 
-def share_config() -> Config | None:
-    box = [Config(0.01, seed=secrets.randbits(32)) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(box, src=0)
-    return box[0]
-
-
-configs = launch(share_config, world_size=3)
-assert configs == [Config(0.01, configs[0].seed)] * 3
-print("All three ranks have the seed that rank 0 drew.")
-
-# %%
-# **Scatter** gives each rank its own item from one rank's list, and **gather** is the reverse.
-# Here rank 0 deals out seven sentences, the ranks "predict" a label for each, and rank 0 collects
-# them. Seven doesn't divide by three, and it doesn't have to.
-
-sentences = ["so good", "bad", "good enough", "not for me", "good", "dull", "very good indeed"]
-
-
-def predict(sentence: str) -> str:
-    return "positive" if "good" in sentence else "negative"
-
-
-def predict_in_parallel() -> list[Any] | None:
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    numbered = list(enumerate(sentences))
-    shares = [numbered[r::world_size] for r in range(world_size)] if rank == 0 else None
-    box = [None]
-    dist.scatter_object_list(box, shares, src=0)
-
-    mine = {index: predict(sentence) for index, sentence in box[0]}
-    gathered = [None] * world_size if rank == 0 else None
-    dist.gather_object(mine, gathered, dst=0)
-    return gathered
-
-
-gathered, *others = launch(predict_in_parallel, world_size=3)
-assert others == [None, None]
-for rank, part in enumerate(gathered):
-    print(f"from rank {rank}: {part}")
-merged = {index: label for part in gathered for index, label in part.items()}
-assert [merged[i] for i in range(len(sentences))] == [predict(s) for s in sentences]
+results = launch(fall_into_both)
+for rank, (config, complaint) in enumerate(results):
+    print(f"rank {rank}: after the broadcast {config}, and from the gather {complaint}")
+    assert config == {"seed": 100 + rank} and "IndexError" in complaint
 
 # %%
-# The parts arrive in rank order, not in the data's order, which is why each prediction carried its
-# index.
+# So name the list and read the object back out of it, and gather into ``[None] * world_size``, as
+# the script does.
 #
-# **All-gather** is a gather whose result goes to everyone. It suits metrics with no fixed shape,
-# such as counts of labels that differ from rank to rank. Send counts rather than ratios: counts
-# add up exactly, whatever the size of each share.
+# The other three
+# ---------------
+# - **Scatter** gives each rank its own item from one rank's list.
+# - **All-gather** is a gather whose result goes to everyone. It suits metrics with no fixed shape,
+#   such as counts of labels. Send counts rather than ratios: counts add up exactly, whatever the
+#   size of each share.
+# - **Send and receive** involve two ranks only, and the others need not call anything.
+#
+# There is no reduce, since PyTorch can't know how to add your objects.
 
 from collections import Counter
+from typing import Any
 
 
-def count_labels() -> Counter[str]:
-    mine = Counter(map(predict, sentences[dist.get_rank() :: dist.get_world_size()]))
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, mine)
-    return sum(everyones, Counter())
+def the_other_three() -> tuple[list[str], Counter[str], Any]:
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    box, shares = [None], [labels[r::world_size] for r in range(world_size)]
+    dist.scatter_object_list(box, shares if rank == 0 else None, src=0)
+
+    counts = [None] * world_size
+    dist.all_gather_object(counts, Counter(box[0]))
+
+    inbox = [None]
+    if rank == 2:
+        dist.send_object_list([{"skipped": "0017.jpg"}], dst=0)
+    elif rank == 0:
+        dist.recv_object_list(inbox, src=2)
+    return box[0], sum(counts, Counter()), inbox[0]
 
 
-totals = launch(count_labels, world_size=3)
-assert totals == [Counter(map(predict, sentences))] * 3
-print(totals[0])
-
-# %%
-# **Send and receive** involve two ranks only, and the others need not call anything.
-
-
-def report_to_rank_0() -> Any:
-    box = [None]
-    if dist.get_rank() == 2:
-        dist.send_object_list([{"skipped": ["0017.jpg"], "why": "truncated"}], dst=0)
-    elif dist.get_rank() == 0:
-        dist.recv_object_list(box, src=2)
-    return box[0]
-
-
-received = launch(report_to_rank_0, world_size=3)
-assert received == [{"skipped": ["0017.jpg"], "why": "truncated"}, None, None]
-print(received)
+shares, totals, received = zip(*launch(the_other_three, world_size=3), strict=True)
+assert shares == (labels[0::3], labels[1::3], labels[2::3])
+assert totals == (Counter(labels),) * 3
+assert received == ({"skipped": "0017.jpg"}, None, None)
+print("scattered:   ", [len(share) for share in shares], "labels")
+print("all-gathered:", totals[0])
+print("received:    ", received)
 
 # %%
 # What is underneath
@@ -129,6 +117,8 @@ print(received)
 # longest.
 
 import pickle
+
+import torch
 
 from everyrank import record, span
 
@@ -194,38 +184,6 @@ figures.show_bars(
 # for it, as ``"gloo"`` and ``"cpu:gloo,cuda:nccl"`` do. Otherwise they use the group's first
 # device, which for ``"nccl"`` or ``"xccl"`` is the accelerator.
 #
-# We can test that without a GPU. ``meta`` is a device that every machine has, whose tensors have
-# shapes but no data, so an object that is sent through it can't be read. We register two backends
-# of our own for it, and try each in a new group of the same ranks.
-
-from datetime import timedelta
-
-
-def make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
-
-
-def try_backends() -> dict[str, str]:
-    dist.Backend.register_backend("toy", make_backend, devices=["meta"])
-    dist.Backend.register_backend("toy_with_cpu", make_backend, devices=["meta", "cpu"])
-    carriers = {}
-    for backend in ("gloo", "toy", "cpu:gloo,meta:toy", "toy_with_cpu"):
-        group = dist.new_group(backend=backend)
-        try:
-            dist.all_gather_object([None, None], "anything", group=group)
-            carriers[backend] = "cpu"
-        except RuntimeError as error:
-            assert "meta tensor" in str(error)
-            carriers[backend] = "meta"
-    return carriers
-
-
-carriers = launch(try_backends, device="cpu")[0]
-for backend, device_type in carriers.items():
-    print(f"{backend:>17}: {device_type}")
-assert list(carriers.values()) == ["cpu", "meta", "cpu", "cpu"]
-
-# %%
 # PyTorch picks a *type* of device, with no index. On an accelerator that means the current one,
 # number 0 until the rank is bound (:lesson:`devices`). So a script that broadcasts its config
 # before ``torch.accelerator.set_device_index`` sends from GPU 0 on every rank. NCCL then hangs, or
@@ -236,7 +194,8 @@ assert list(carriers.values()) == ["cpu", "meta", "cpu", "cpu"]
 # A tensor in an object keeps its sender's device
 # -----------------------------------------------
 # Pickle records which device a tensor was on, and the receiver puts it back there. The device that
-# carried the bytes has no say. Rank 0 sends one tensor from its own device, and one from ``meta``.
+# carried the bytes has no say. Rank 0 sends one tensor from its own device, and one from ``meta``,
+# a device that every machine has, whose tensors have shapes but no data.
 
 
 def tensors_inside() -> tuple[str, list[str]]:
@@ -255,31 +214,6 @@ print("On rank 1 they are on:", arrived_on)
 # With GPUs, rank 1 now holds a tensor on *rank 0's* GPU, and has opened a context there to do so,
 # which takes memory of its own. After an ``all_gather_object``, every rank has a context on each
 # GPU of its machine. Call ``.cpu()`` on tensors before you put them in an object.
-#
-# Global ranks and group ranks
-# ----------------------------
-# A *subgroup* is a process group of only some ranks. Each member then has two numbers: its
-# *global rank* in the whole job, and its *group rank*, counted from 0 within the subgroup. Ranks 1
-# and 2 form one below. Predict who sends for ``src=1``.
-
-
-def who_sends() -> list[str] | None:
-    pair = dist.new_group([1, 2])  # Every rank makes this call, members or not.
-    if dist.get_rank() == 0:
-        return None
-    first, second = ([f"global rank {dist.get_rank()}"] for _ in range(2))
-    dist.broadcast_object_list(first, src=1, group=pair)
-    dist.broadcast_object_list(second, group_src=1, group=pair)
-    return first + second
-
-
-senders = launch(who_sends, world_size=3)[1]
-assert senders == ["global rank 1", "global rank 2"]
-print(f"src=1 is {senders[0]}, and group_src=1 is {senders[1]}")
-
-# %%
-# ``src`` and ``dst`` are global ranks, even when you pass ``group``. ``group_src`` and
-# ``group_dst`` count within the group. The lists that a gather fills are in group order.
 #
 # What it costs
 # -------------
@@ -362,16 +296,66 @@ print("With weights_only=True, rank 1 refused it.")
 # pass it. It narrows this one door. By default a process group neither authenticates its peers nor
 # encrypts what they send, so a job belongs on a network that you trust in any case.
 #
-# Takeaways
-# ---------
-# - An object collective pickles, and then takes at least two tensor collectives: lengths and bytes
-#   travel separately.
-# - The bytes travel on the CPU if the group has a backend for it, and otherwise on the current
-#   accelerator, so bind the device first.
-# - Tensors inside objects arrive on the sender's device. Move them to the CPU before sending.
-# - ``src`` and ``dst`` are global ranks, whatever the group.
-# - Objects are for configs, names and results. What moves in every step belongs in a tensor.
+# In depth
+# --------
+# Global ranks and group ranks
+# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+# A *subgroup* is a process group of only some ranks. Each member then has two numbers: its
+# *global rank* in the whole job, and its *group rank*, counted from 0 within the subgroup. Ranks 1
+# and 2 form one below. Predict who sends for ``src=1``.
+
+
+def who_sends() -> list[str] | None:
+    pair = dist.new_group([1, 2])  # Every rank makes this call, members or not.
+    if dist.get_rank() == 0:
+        return None
+    first, second = ([f"global rank {dist.get_rank()}"] for _ in range(2))
+    dist.broadcast_object_list(first, src=1, group=pair)
+    dist.broadcast_object_list(second, group_src=1, group=pair)
+    return first + second
+
+
+senders = launch(who_sends, world_size=3)[1]
+assert senders == ["global rank 1", "global rank 2"]
+print(f"src=1 is {senders[0]}, and group_src=1 is {senders[1]}")
+
+# %%
+# ``src`` and ``dst`` are global ranks, even when you pass ``group``. ``group_src`` and
+# ``group_dst`` count within the group. The lists that a gather fills are in group order.
 #
+# Testing the rule for the device, without a GPU
+# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+# An object that is sent through the ``meta`` device can't be read, since the bytes are lost. So we
+# register two backends of our own for that device, and see which groups choose it over the CPU.
+
+from datetime import timedelta
+
+
+def make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def try_backends() -> dict[str, str]:
+    dist.Backend.register_backend("toy", make_backend, devices=["meta"])
+    dist.Backend.register_backend("toy_with_cpu", make_backend, devices=["meta", "cpu"])
+    carriers = {}
+    for backend in ("gloo", "toy", "cpu:gloo,meta:toy", "toy_with_cpu"):
+        group = dist.new_group(backend=backend)
+        try:
+            dist.all_gather_object([None, None], "anything", group=group)
+            carriers[backend] = "cpu"
+        except RuntimeError as error:
+            assert "meta tensor" in str(error)
+            carriers[backend] = "meta"
+    return carriers
+
+
+carriers = launch(try_backends, device="cpu")[0]
+for backend, device_type in carriers.items():
+    print(f"{backend:>17}: {device_type}")
+assert list(carriers.values()) == ["cpu", "meta", "cpu", "cpu"]
+
+# %%
 # Next, :lesson:`ring_all_reduce` opens up the tensor collective that training depends on.
 #
 # Exercise
@@ -392,7 +376,7 @@ def broadcast_object(obj: Any, src: int) -> Any:
 
 def test_broadcast_object() -> None:
     last = dist.get_world_size() - 1
-    for src, obj in [(last, Config(0.1, seed=7)), (0, list(range(1000))), (1, 0)]:
+    for src, obj in [(last, {"lr": 0.1, "seed": 7}), (0, list(range(1000))), (1, 0)]:
         arrived = broadcast_object(obj if dist.get_rank() == src else None, src)
         assert arrived == obj, f"rank {src} sent {obj!r:.40}, but this rank got {arrived!r:.40}"
 

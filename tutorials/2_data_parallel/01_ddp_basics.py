@@ -5,27 +5,111 @@ DDP basics
 Your model trains on one device, and you have been given more. What has to change, and how do you
 know that it still learns the same thing?
 
-You will train with ``DistributedDataParallel`` (DDP), prove that the result equals one process on
-the whole batch, and run it as a script under ``torchrun``. Then come the first things that go
-wrong: a slow process, a checkpoint that won't load, and a model too big for one device. You can
-start here if you know PyTorch on one device. The topics are those of PyTorch's
+You will run a training script with ``DistributedDataParallel`` (DDP), prove that the result equals
+one process's, and give it a checkpoint. You can start here if you know PyTorch on one device. The
+lesson covers PyTorch's
 `Getting Started with DDP <https://docs.pytorch.org/tutorials/intermediate/ddp_tutorial.html>`_.
 """
 
 # %%
-# One process, then two
-# ---------------------
-# First, the result to reproduce: one process that trains on whole batches.
+# The script
+# ----------
+# In *data parallelism*, several processes run the same program. Each holds a copy of the model,
+# called a *replica*, and works on its own share of every batch. A process's number is its *rank*,
+# from 0 up to one less than the *world size*.
+#
+# This script trains a small language model in that way. It is a rung of
+# :doc:`the ladder </ladder>`, the one program that grows through the course. The model, the data
+# and the printing are in three files beside it, none of which splits anything.
+
+from everyrank import examples
+
+examples.show("ladder/ddp.py")
+
+# %%
+# ``torchrun``, which comes with PyTorch, starts two copies. They take a GPU each if there are two,
+# and otherwise the CPU.
+
+on_two = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp.py")
+
+# %%
+# If that stalls in your terminal, the machine's name may not resolve: add
+# ``--local-addr 127.0.0.1`` after ``torchrun``. On Windows, type it under WSL.
+#
+# What changed from one device
+# ----------------------------
+
+examples.show("ladder/ddp.py", since="ladder/one_device.py")
+
+# %%
+# - **The wrapper** keeps the replicas equal. It needs a *process group*, the ranks' connections to
+#   each other, which ``init_distributed`` makes once it has picked this rank's device.
+# - **The sampler** gives each rank different samples. DDP splits no data.
+# - **The batch size** of a ``DataLoader`` is one rank's. We divide, so that a step still has 16
+#   passages in all.
+# - **The loss** is that of one rank's share, and DDP never communicates it. We average it only to
+#   print it.
+#
+# One device prints the same eight losses.
+
+on_one = examples.show_run("python one_device.py")
+assert examples.losses(on_two) == examples.losses(on_one)
+
+# %%
+# Who gets which samples
+# ----------------------
+# ``DistributedSampler`` needs no communication. Every rank shuffles the whole data set with the
+# same seed, and rank 0 of two takes every second index from the first, and rank 1 from the second.
+# Told a rank and a world size, it will show us that with no group.
 
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+
+def batches(rank: int, world_size: int, epoch: int) -> list[list[int]]:
+    sampler = DistributedSampler(range(8), num_replicas=world_size, rank=rank)
+    sampler.set_epoch(epoch)
+    return [batch.tolist() for batch in DataLoader(range(8), 4 // world_size, sampler=sampler)]
+
+
+for epoch in range(2):
+    alone, first, second = batches(0, 1, epoch), batches(0, 2, epoch), batches(1, 2, epoch)
+    print(f"epoch {epoch}:  alone {alone}   rank 0 {first}   rank 1 {second}")
+    for whole, left, right in zip(alone, first, second, strict=True):
+        assert sorted(left + right) == sorted(whole)
+assert batches(0, 2, epoch=0) != batches(0, 2, epoch=1)
+
+# %%
+# In each step, the two ranks' batches together are one process's batch. The shuffle's seed is the
+# sampler's ``seed`` plus the epoch, and only ``set_epoch`` tells it the epoch. If the samples don't
+# divide evenly it repeats a few, which matters for a score (:lesson:`data_and_evaluation`).
+#
+# Why the result is the same
+# --------------------------
+# Ranks talk through *collectives*: operations that every rank must call, in the same order. DDP
+# uses two. When it is built, it *broadcasts* rank 0's weights, and every other rank overwrites its
+# own with them. And during each ``backward()``, it averages the gradients with an *all-reduce*,
+# which leaves every rank with the sum of all ranks' tensors.
+#
+# The mean over a batch is the mean of its equal halves' means, so that average is the whole batch's
+# gradient. Equal weights and equal gradients give equal weights again, and the weights need never
+# be sent a second time. :lesson:`ddp_from_scratch` builds this, and sends the gradients while the
+# backward pass is still running, as DDP does.
+#
+# Printed losses have four decimals. For a proof, we compare every weight of a smaller model after
+# 30 steps. This course's ``launch`` calls a function on each of two ranks, whose group it has made,
+# and returns a list of the results. ``current_device()`` is a rank's own GPU, or else the CPU.
+#
+# To make it harder, each rank builds its model from a different seed. Before you run it, predict:
+# will the ranks see the same losses? Will they end with the same weights?
+
 import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from everyrank import current_device, examples, figures, launch
-
-Weights = dict[str, torch.Tensor]
+from everyrank import current_device, figures, launch
 
 torch.manual_seed(0)
 inputs = torch.randn(30, 16, 10)  # (steps, batch, features)
@@ -49,36 +133,19 @@ def fit(model: nn.Module, xs: torch.Tensor, ys: torch.Tensor) -> torch.Tensor:
     return torch.stack(losses)
 
 
-reference = make_model()
-reference_losses = fit(reference, inputs, targets)
-print(f"loss: {reference_losses[0]:.2f} at first, {reference_losses[-1]:.2f} at last")
-
-# %%
-# In *data parallelism*, several processes run the same program. Each holds a copy of the model,
-# called a *replica*, and works on its own share of every batch. Together they form a *process
-# group*, in which each has a number, its *rank*, from 0 up to one less than the *world size*.
-#
-# This course's ``launch`` starts the ranks (two, by default), calls a function on each, and returns
-# a list of their results. ``current_device()`` is a rank's own GPU, or else the CPU. The rest is
-# plain PyTorch.
-#
-# To make it harder, each rank builds its model from a different seed. Before you run it, predict:
-# will the ranks see the same losses? Will they end with the same weights?
-
-from torch.nn.parallel import DistributedDataParallel
-
-
 def my_share(batches: torch.Tensor) -> torch.Tensor:
     return batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(current_device())
 
 
-def train_with_ddp() -> tuple[torch.Tensor, Weights]:
+def train_with_ddp() -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     model = make_model(seed=dist.get_rank()).to(current_device())
     ddp = DistributedDataParallel(model)
     losses = fit(ddp, my_share(inputs), my_share(targets))
     return losses, model.state_dict()
 
 
+reference = make_model()
+reference_losses = fit(reference, inputs, targets)
 results = launch(train_with_ddp, world_size=2)
 rank_losses = torch.stack([losses for losses, _ in results])  # (ranks, steps)
 
@@ -89,7 +156,6 @@ for _, weights in results:
 print("The losses differ. Their mean, and every rank's weights, equal one process's.")
 
 # %%
-# The loop is the very same ``fit``. Only the wrapper and the share of the data are new.
 # ``assert_close`` allows for rounding, since the two runs add in different orders.
 
 figures.show_curves(
@@ -108,86 +174,99 @@ figures.show_curves(
 )
 
 # %%
-# So a loss printed by rank 0 describes rank 0's share only. DDP never communicates losses.
-#
-# What DDP did
+# A checkpoint
 # ------------
-# Ranks talk through *collectives*: operations that every rank must call, in the same order. DDP
-# uses two. When it is built, it *broadcasts* rank 0's weights: every other rank overwrites its own
-# with them, which is why the seeds didn't matter. And during each ``backward()``, it averages the
-# gradients with an *all-reduce*, which leaves every rank with the sum of all ranks' tensors.
-#
-# The mean over a batch is the mean of its equal halves' means, so that average is the whole batch's
-# gradient. Equal weights and equal gradients give equal weights again, and the weights need never
-# be sent a second time. Here are both steps by hand, for a model whose every parameter gets a
-# gradient.
+# The replicas are equal, so one rank saves and all ranks load.
 
-
-def train_by_hand() -> Weights:
-    model = make_model(seed=dist.get_rank()).to(current_device())
-    for parameter in model.parameters():
-        dist.broadcast(parameter.detach(), src=0)
-
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    for x, y in zip(my_share(inputs), my_share(targets), strict=True):
-        optimizer.zero_grad()
-        mse_loss(model(x), y).backward()
-        for parameter in model.parameters():
-            dist.all_reduce(parameter.grad)
-            parameter.grad /= dist.get_world_size()
-        optimizer.step()
-    return model.state_dict()
-
-
-for weights in launch(train_by_hand):
-    assert_close(weights, reference.state_dict())
-print("By hand, the same weights again.")
+examples.show("ladder/ddp_checkpoint.py", since="ladder/ddp.py")
 
 # %%
-# DDP improves on this loop by packing gradients into a few large *buckets*, and sending each while
-# the backward pass is still running. :lesson:`ddp_from_scratch` builds that.
+# - Save ``model.module``, the model inside the wrapper. Save the optimizer too, for Adam's running
+#   averages, and the epoch, for the sampler.
+# - A *barrier* waits until every rank has called it. Without one after the save, a rank that goes
+#   on to read the file finds it missing or old, and only sometimes.
+# - Pass ``map_location``. A tensor is loaded onto the device that it was saved from, so without
+#   it every rank puts a copy of the model on rank 0's device.
+# - On several machines, the file must be on a disk that they share.
 #
-# As a script, under torchrun
-# ---------------------------
-# Your own script needs nothing from this course. Here is a complete one, with the setup that
-# ``launch`` did for us.
+# We stop after one epoch, and then run the script again in the same folder.
 
-examples.show("hello_ddp.py")
+import tempfile
 
-# %%
-# ``torchrun`` starts the copies, and gives each some environment variables. ``init_process_group``
-# reads who it is (``RANK``, ``WORLD_SIZE``) and where to meet the others (``MASTER_ADDR``,
-# ``MASTER_PORT``). The *local rank* is a rank's number on its own machine, so it picks the device.
-#
-# The script names no vendor. ``torch.accelerator`` finds the machine's GPU or the like, and the
-# *backend*, which carries the bytes, follows from the device: Gloo for the CPU, NCCL for NVIDIA's
-# and AMD's GPUs, XCCL for Intel's. *Binding* makes a device this process's default. Until then the
-# default is device 0 for everyone, and each rank would reserve memory there (:lesson:`devices`).
-#
-# ``examples.run`` runs a command as your terminal would. It takes some seconds, because each new
-# process imports torch.
-
-output = examples.run("torchrun --standalone --nproc-per-node 2 examples/hello_ddp.py")
-first, second = sorted(line for line in output.splitlines() if line.startswith("rank "))
-assert first.split()[-1] == second.split()[-1]
-print(first, second, sep="\n")
+with tempfile.TemporaryDirectory() as folder:
+    before = examples.show_run(
+        "torchrun --standalone --nproc-per-node 2 ddp_checkpoint.py --epochs 1", folder
+    )
+    after = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_checkpoint.py", folder)
+assert examples.losses(before + after) == examples.losses(on_one)
 
 # %%
-# If that command stalls in your terminal, the machine's name may not resolve: add
-# ``--local-addr 127.0.0.1``, as ``examples.run`` does. ``examples.run`` also keeps the job on
-# loopback, where ``torchrun`` listens on every interface. On Windows, type it under WSL.
+# Three mistakes
+# --------------
+# **Leaving out** ``set_epoch``. There is no error. Every epoch has the order of the first, so each
+# rank sees the same samples in the same batches for the whole run.
 #
-# ``--standalone`` keeps the job on one machine. For several, run one ``torchrun`` on each, by hand
-# or from a scheduler such as Slurm, and name one machine as the meeting place, or *rendezvous*
-# (:lesson:`multi_node`). This is two machines with eight devices each:
+# **Keeping** ``shuffle=True`` in the ``DataLoader``. That one is an error. The sampler shuffles,
+# so delete the argument.
+
+sampler = DistributedSampler(range(8), num_replicas=2, rank=0)
+print("two epochs without set_epoch:", list(sampler), list(sampler))
+assert list(sampler) == list(sampler)
+try:
+    DataLoader(range(8), sampler=sampler, shuffle=True)
+except ValueError as error:
+    print("with shuffle=True:", error)
+
+# %%
+# **Saving the wrapper**, and loading that into a plain model.
+
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+
+saved = launch(lambda: DistributedDataParallel(make_model().to(current_device())).state_dict())[0]
+plain = make_model(seed=123)
+outcome = plain.load_state_dict(saved, strict=False)
+print("missing:   ", outcome.missing_keys)
+print("unexpected:", outcome.unexpected_keys)
+assert outcome.missing_keys == list(plain.state_dict())
+
+consume_prefix_in_state_dict_if_present(saved, "module.")
+plain.load_state_dict(saved)
+assert_close(plain.state_dict(), make_model().state_dict())
+
+# %%
+# The wrapper holds your model as its attribute ``module``, so every key gained that prefix.
+# Normally this is an error, ``Missing key(s) in state_dict``. It is tempting to silence it with
+# ``strict=False``, as we did, but then *nothing* is loaded and the model keeps its random weights.
+# Strip the prefix instead.
+#
+# In depth
+# --------
+# Without the helper, and on several machines
+# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+# Your own script needs nothing from this course. Under ``torchrun``, this function does the work
+# of ``init_distributed``.
+
+examples.show("hello_ddp.py", "setup")
+
+# %%
+# ``torchrun`` gives each copy some environment variables. ``init_process_group`` reads who it is
+# (``RANK``, ``WORLD_SIZE``) and where to meet the others (``MASTER_ADDR``, ``MASTER_PORT``). The
+# *local rank* is a rank's number on its own machine, so it picks the device. The *backend*, which
+# carries the bytes, follows from the device: Gloo for the CPU, NCCL for NVIDIA's and AMD's GPUs,
+# XCCL for Intel's. :lesson:`devices` explains each step.
+#
+# ``--standalone`` keeps the job on one machine, though it still listens on every interface. (The
+# commands that this lesson runs for you stay on loopback.) For several machines, run one
+# ``torchrun`` on each, by hand or from a scheduler such as Slurm, and name one machine as the
+# meeting place, or *rendezvous* (:lesson:`multi_node`). This is two with eight devices each:
 #
 # .. code-block:: bash
 #
 #    torchrun --nnodes 2 --nproc-per-node 8 --rdzv-id my-job \
-#        --rdzv-backend c10d --rdzv-endpoint first-machine:29400 examples/hello_ddp.py
+#        --rdzv-backend c10d --rdzv-endpoint first-machine:29400 ddp.py
 #
 # A slow rank slows them all
-# --------------------------
+# ~~~~~~~~~~~~~~~~~~~~~~~~~~
 # An all-reduce can't finish before its last rank arrives. DDP's constructor and its ``backward()``
 # hold such meeting points. So does its forward pass if the model has buffers, such as BatchNorm's
 # running statistics, which it broadcasts. Let rank 1 be slow to load its data. To see what happens
@@ -202,7 +281,7 @@ from everyrank import record, span
 
 def skewed_step() -> None:
     ddp = DistributedDataParallel(make_model().to(current_device()))
-    dist.barrier()  # A collective that moves no data: it waits until every rank has called it.
+    dist.barrier()
     with span("step"):
         with span("load data"):
             time.sleep(0.3 if dist.get_rank() == 1 else 0.1)
@@ -235,9 +314,10 @@ figures.show_timeline(
 # A profile of rank 0 would blame communication. The cause is on the rank that waited *least*.
 #
 # A rank won't wait for ever. Every group has a timeout, by default 30 minutes on Gloo and 10 on
-# NCCL, which you set with ``init_process_group(timeout=...)``. To see it expire, we make a second
-# group of the same ranks with a very short one. We ask for the CPU, because Gloo then raises an
-# exception that we can catch. NCCL by default ends the process.
+# NCCL. ``init_process_group(timeout=...)`` sets it for the default group only: one that you make
+# later, with ``new_group`` or as part of a mesh, has the default again unless you give it its own.
+# To see a timeout expire, we make such a group with a very short one. We ask for the CPU, because
+# Gloo then raises an exception that we can catch. NCCL by default ends the process.
 
 
 def impatient() -> str:
@@ -262,111 +342,27 @@ print("rank 0:", waiting[waiting.index("Timed out") :].partition(" for ")[0])
 # the ranks equal work, and choose a timeout longer than the longest thing that one rank does alone,
 # such as an evaluation or a save. :lesson:`hangs` shows how to find the cause when a job stops.
 #
-# Saving and loading
-# ------------------
-# The replicas are equal, so one rank saves and all ranks load. Three details matter.
-#
-# - Save ``ddp.module``, the model inside the wrapper.
-# - Put a barrier between saving and loading. Without it, rank 1 opens a file that is missing or
-#   half written, and only sometimes.
-# - Pass ``map_location``. A tensor is loaded onto the device that it was saved from, so without
-#   it every rank puts a copy of the model on rank 0's device.
-
-import tempfile
-from pathlib import Path
-
-
-def save_and_resume(folder: str) -> Weights:
-    path = Path(folder, "model.pt")
-    xs, ys = my_share(inputs), my_share(targets)
-
-    ddp = DistributedDataParallel(make_model().to(current_device()))
-    fit(ddp, xs[:15], ys[:15])
-    if dist.get_rank() == 0:
-        torch.save(ddp.module.state_dict(), path)
-    dist.barrier()
-
-    resumed = make_model(seed=123).to(current_device())
-    resumed.load_state_dict(torch.load(path, map_location=current_device()))
-    fit(DistributedDataParallel(resumed), xs[15:], ys[15:])
-    return resumed.state_dict()
-
-
-with tempfile.TemporaryDirectory() as folder:
-    for weights in launch(save_and_resume, folder):
-        assert_close(weights, reference.state_dict())
-print("Saved after 15 steps, resumed in a new model: the same weights as an unbroken run.")
-
-# %%
-# Plain SGD keeps no state. With momentum or Adam, save ``optimizer.state_dict()`` too. On several
-# machines, the file must be on a disk that they share.
-#
-# Now the usual mistake: saving the wrapper, and loading that into a plain model.
-
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
-
-saved = launch(lambda: DistributedDataParallel(make_model().to(current_device())).state_dict())[0]
-plain = make_model(seed=123)
-outcome = plain.load_state_dict(saved, strict=False)
-print("missing:   ", outcome.missing_keys)
-print("unexpected:", outcome.unexpected_keys)
-assert outcome.missing_keys == list(plain.state_dict())
-
-consume_prefix_in_state_dict_if_present(saved, "module.")
-plain.load_state_dict(saved)
-assert_close(plain.state_dict(), make_model().state_dict())
-
-# %%
-# The wrapper holds your model as its attribute ``module``, so every key gained that prefix.
-# Normally this is an error, ``Missing key(s) in state_dict``. It is tempting to silence it with
-# ``strict=False``, as we did, but then *nothing* is loaded and the model keeps its random weights.
-# Strip the prefix instead.
-#
 # A replica that spans two devices
-# --------------------------------
+# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 # If the model doesn't fit on one device, give each rank two and put half of the layers on each.
 # The model moves its own activations, and DDP averages each gradient wherever it lives. Don't pass
-# DDP's ``device_ids``, which is for a replica on a single device.
+# DDP's ``device_ids``, which is for a replica on a single device. The helper makes a group for one
+# device, so this script makes its own.
 
-
-class TwoDeviceModel(nn.Module):
-    def __init__(self, layers: nn.Sequential, first: torch.device, second: torch.device) -> None:
-        super().__init__()
-        self.first, self.second = first, second
-        self.front, self.back = layers[:2].to(first), layers[2:].to(second)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.back(self.front(x.to(self.first)).to(self.second))
-
-
-def train_split() -> tuple[str, Weights]:
-    first = second = current_device()
-    ranks = dist.get_world_size()
-    if first.type != "cpu" and torch.accelerator.device_count() >= 2 * ranks:
-        second = torch.device(first.type, first.index + ranks)  # Past every rank's first.
-
-    # A group made with device_id accepts tensors on that device only, and new groups inherit the
-    # restriction. In your own script, just leave device_id out of init_process_group.
-    dist.group.WORLD.bound_device_id = None
-    group = dist.new_group()
-
-    layers = make_model()
-    ddp = DistributedDataParallel(TwoDeviceModel(layers, first, second), process_group=group)
-    fit(ddp, my_share(inputs), my_share(targets).to(second))
-    return f"{first} and {second}", layers.state_dict()
-
-
-for rank, (devices, weights) in enumerate(launch(train_split)):
-    assert_close(weights, reference.state_dict())
-    print(f"rank {rank}: halves on {devices}, and the same weights again")
+examples.show("ladder/ddp_two_devices.py", "init_with_two_devices", "OnTwoDevices")
 
 # %%
-# With fewer than four accelerators, both halves share a device and the moves do nothing. With
-# four, notice that one device of each pair idles while the other works: this buys memory, not
-# speed.
+
+split = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_two_devices.py")
+assert examples.losses(split) == examples.losses(on_one)
+
+# %%
+# With fewer than four accelerators, both halves share a device and the move does nothing. With
+# four, one device of each pair idles while the other works: this buys memory, not speed.
+# :lesson:`pipeline_parallel` keeps both busy.
 #
 # Why not ``DataParallel``?
-# -------------------------
+# ~~~~~~~~~~~~~~~~~~~~~~~~~
 # ``nn.DataParallel`` splits the batch inside one process, so it needs no launcher. But it drives
 # each device from a thread, and the threads compete for Python's interpreter lock. In every step it
 # moves weights, inputs, outputs and gradients through the first device. It can't cross machines,
@@ -375,7 +371,7 @@ for rank, (devices, weights) in enumerate(launch(train_split)):
 # PyTorch recommends DDP even on one machine.
 
 
-def train_with_data_parallel() -> Weights:
+def train_with_data_parallel() -> dict[str, torch.Tensor]:
     model = make_model().to(current_device())
     fit(nn.DataParallel(model), inputs.to(current_device()), targets.to(current_device()))
     return model.state_dict()
@@ -385,15 +381,6 @@ if torch.cuda.is_available() or not torch.accelerator.is_available():
     assert_close(launch(train_with_data_parallel, world_size=1)[0], reference.state_dict())
 
 # %%
-# Takeaways
-# ---------
-# - DDP is one broadcast of the weights, and then an average of the gradients in every
-#   ``backward()``. Splitting the data is your job.
-# - Bind the device, then create the group. Let the backend follow from the device.
-# - The ranks move at the pace of the slowest, and a timeout is reported by the others.
-# - Save ``ddp.module`` on one rank, wait at a barrier, and load with ``map_location``.
-# - To test a distributed program, compare it with one process.
-#
 # Next, :lesson:`batch_size` asks what more ranks do to the batch and the learning rate, and
 # :lesson:`port_your_script` takes a realistic script through these steps.
 #
