@@ -6,8 +6,8 @@ from pathlib import Path
 from everyrank._base.lessons import LessonError
 
 CONTENTS = {
-    "Guides": "parallelism notebooks step_through troubleshooting cluster finetune cheat_sheet "
-    "glossary pytorch_tutorials",
+    "Guides": "ladder parallelism notebooks step_through troubleshooting cluster finetune "
+    "cheat_sheet glossary pytorch_tutorials",
     "Reference": "launch watch compare plan explainer timeline doctor testing cifar cifar_config "
     "cifar_data flags api performance contributing",
 }

@@ -9,7 +9,7 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_explanation_of_a_hang_is_the_real_one(python, monkeypatch):
-    [(command, shown)] = re.findall(r"```console\n\$ (.+?)\n(.+?)\n```", README, flags=re.S)
+    [(command, shown)] = re.findall(r"(?s)```console\n\$ (everyrank .+?)\n(.+?)\n```", README)
     monkeypatch.chdir(ROOT)
     (done,) = python("-m", *shlex.split(command))
     assert (done.returncode, done.stdout, done.stderr.strip()) == (1, "", shown)

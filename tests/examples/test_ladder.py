@@ -9,6 +9,7 @@ import torch
 from ladder_runs import RUNGS, command
 
 from everyrank import accelerator, examples, tiny
+from everyrank._base.lessons import ROOT
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
@@ -57,6 +58,16 @@ def test_copied_out_a_rung_prints_the_losses_of_one_device(rung, as_typed, on_on
     assert steps == on_one_device.splitlines()[:-2]
     assert re.fullmatch(r"[1-9][\d,]* tokens/s", speed)
     assert re.fullmatch(r"peak memory: [1-9][\d,]{2,4} MB a rank \(the whole process\)", memory)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
+def test_the_first_pages_show_the_real_difference_and_losses(page, on_one_device, capsys):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    difference, terminal = re.search(r"(?s)```diff\n(.*?)```\s+```console\n(.*?)```", text).groups()
+    examples.show("ladder/ddp.py", "main", since="ladder/one_device.py")
+    assert difference.splitlines() == re.findall(r"(?m)^[-+] .*", capsys.readouterr().out)
+    first, *_, last = on_one_device.splitlines()[:-2]
+    assert terminal == "".join(f"$ {command(rung)}\n{first}\n...\n{last}\n" for rung in RUNGS[:2])
 
 
 def test_one_device_learns(on_one_device):
@@ -123,6 +134,21 @@ def test_a_size_that_makes_no_sense_is_refused(flags, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         examples.load("ladder/common.py").parse_flags()
     assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_peak_memory_is_not_that_of_the_process_that_started_the_rung():
+    ballast = torch.ones(300_000_000)  # 1.2 GB, in this process
+    output = examples.run("EVERYRANK_DEVICE=cpu python one_device.py --epochs 1")
+    megabytes = int(re.search(r"peak memory: ([\d,]+) MB", output)[1].replace(",", ""))
+    assert 100 < megabytes < ballast.nbytes / 1e6
+
+
+def test_a_finished_run_is_left_as_it_is(tmp_path):
+    examples.run("python ddp_checkpoint.py --epochs 1", tmp_path)
+    saved = (tmp_path / "checkpoint.pt").read_bytes()
+    again = examples.run("python ddp_checkpoint.py --epochs 1", tmp_path)
+    assert again == "All 4 steps were done already. To go on, raise --epochs.\n"
+    assert (tmp_path / "checkpoint.pt").read_bytes() == saved
 
 
 def test_a_passages_targets_are_its_next_tokens():

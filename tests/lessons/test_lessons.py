@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 from everyrank import check
-from everyrank._base.lessons import ROOT, all_lessons, find_lesson
+from everyrank._base.lessons import all_lessons, find_lesson
 from tools import ENVIRONMENT
 from tools.exercises import trials, wrong_answers
 
@@ -159,12 +159,6 @@ def test_a_lesson_runs_under_torchrun(name, tmp_path):
     figures = lesson.notebook.read_text(encoding="utf-8").count('"text/plain": [\n       "Figure: ')
     assert "This exercise is still open" in stdout and "Not yet" not in stdout
     assert stdout.count("Figure: ") == len(list(tmp_path.glob("figure_*.png"))) == figures
-
-
-def test_the_landing_pages_example_prints_what_it_shows(tmp_path):
-    page = (ROOT / "docs/index.md").read_text(encoding="utf-8")
-    code, output = re.findall(r"(?s)```\w+\n(.*?)\n```", page)
-    assert run(tmp_path, "-c", code).strip() == output
 
 
 @pytest.mark.parametrize("name", all_lessons())
