@@ -4,30 +4,78 @@ Putting it together
 
 The largest models are trained with several kinds of parallelism at once. In what order do you
 apply them, which rank gets which data, and how do you know that the result is still the model
-that one process would have trained?
-
-You will train a transformer with pipeline, data and tensor parallelism on one mesh of eight ranks,
-resume its checkpoint on four, and load the result into a plain model. Read :lesson:`fsdp`,
-:lesson:`tensor_parallel`, :lesson:`pipeline_parallel` and :lesson:`sharded_checkpoints` first.
+that one process would have trained? Read :lesson:`fsdp`, :lesson:`tensor_parallel`,
+:lesson:`pipeline_parallel` and :lesson:`sharded_checkpoints` first.
 """
 
 # %%
-# One process first
-# -----------------
-# This run is the standard for everything below: AdamW, with clipped gradients, on passages of
-# Python's documentation. We keep each step's gradient norm as well as its loss. Adam all but
-# ignores the scale of a gradient, so one that is wrongly doubled would hardly show in the loss.
+# The script
+# ----------
+# Each kind of parallelism gets a dimension of one mesh, and sees only its own. Along ``"pp"``,
+# ranks hold different layers. Along ``"tp"``, they hold different parts of each matrix. Along
+# ``"dp"``, they take different samples, and FSDP shards what they hold.
+
+from everyrank import examples
+
+examples.show("ladder/together.py")
+
+# %%
+# Four ranks make two stages, each with its matrices split in two. That leaves ``"dp"`` a size of
+# one. The same file on eight ranks has two of each.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 4 together.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+# %%
+# These are the losses of ``one_device.py``, though no rank ever runs the whole model.
 #
-# The model is in ``float64`` for the sake of the comparison. Ranks add numbers in another order
-# than one process, and over many steps Adam magnifies the rounding. In ``float32`` we would need a
-# tolerance loose enough to hide a small bug.
+# The order of the cuts
+# ---------------------
+# Cut out the stage first, so that no rank spends anything on layers that it won't keep. Split the
+# matrices next. Apply FSDP last, so that it shards this rank's part of each matrix, and gathers
+# only that part before the layer runs. Only then make the optimizer, since the parameters have been
+# replaced. The script assumes that no weight is tied across stages: its two copies would drift
+# apart.
+#
+# For the rest of the lesson we make the same cuts in a smaller model, with one addition to the
+# plan. It turns attention's input into a single ``DTensor`` for all three projections, so that
+# their gradients share one all-reduce in place of three.
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
 from torch.testing import assert_close
 
 from everyrank import current_device, figures, launch, record, span, tiny
+
+script = examples.load("ladder/together.py")
+ONE_INPUT = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
+
+
+def make_mesh(shape: tuple[int, int, int]) -> DeviceMesh:
+    return init_device_mesh(current_device().type, shape, mesh_dim_names=("pp", "dp", "tp"))
+
+
+def parallelize(model: tiny.Transformer, mesh: DeviceMesh) -> None:
+    script.keep_stage(model, mesh.get_local_rank("pp"), mesh["pp"].size())
+    for block in model.blocks.values():
+        parallelize_module(block, mesh["tp"], {"attention": ONE_INPUT, **script.PLAN})
+    for module in [*model.blocks.values(), model]:
+        fully_shard(module, mesh=mesh["dp"], reshard_after_forward=False)
+
+
+# %%
+# A stricter standard
+# -------------------
+# Equal losses are a weak test. Adam all but ignores the scale of a gradient, so one that is wrongly
+# doubled would hardly show. So we clip the gradients, as a real job does, and compare each step's
+# gradient norm too. And we use ``float64``: ranks add numbers in another order than one process,
+# Adam magnifies the rounding, and in ``float32`` a long run needs a tolerance that could hide a
+# small bug.
 
 L, M = 2, 2  # Blocks and micro-batches.
 BATCH, TOKENS, WIDTH = 16, 32, 48
@@ -57,80 +105,13 @@ expected = torch.stack(rows)  # (steps, 2)
 assert expected[:SAVE_AT, 1].max() > LIMIT  # Otherwise the clipping would go untested.
 
 # %%
-# Three cuts, one mesh
-# --------------------
-# Each kind of parallelism gets a dimension of the mesh, and sees only its own.
-#
-# ``"pp"``, pipeline parallelism
-#    Ranks hold different layers, and pass activations along.
-#
-# ``"dp"``, data parallelism
-#    Ranks take different samples of the global batch. With FSDP they also shard the weights.
-#
-# ``"tp"``, tensor parallelism
-#    Ranks hold different parts of each matrix, and work on the same samples.
-#
-# The order in which you apply them matters. Cut out the stage first, so that no rank spends
-# anything on layers that it won't keep. Split the matrices next. Apply FSDP last, so that it shards
-# this rank's part of each matrix, and gathers only that part before the layer runs. We assume
-# that no weight is tied across stages: its two copies would drift apart.
-
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    PrepareModuleInput,
-    RowwiseParallel,
-    parallelize_module,
-)
-
-
-def make_mesh(shape: tuple[int, int, int]) -> DeviceMesh:
-    return init_device_mesh(current_device().type, shape, mesh_dim_names=("pp", "dp", "tp"))
-
-
-def parallelize(model: tiny.Transformer, mesh: DeviceMesh) -> None:
-    stage, stages = mesh.get_local_rank("pp"), mesh["pp"].size()
-    for name in list(model.blocks):
-        if int(name) * stages // L != stage:
-            del model.blocks[name]
-    if stage > 0:
-        model.embed = nn.Identity()
-    if stage < stages - 1:
-        model.norm, model.head = nn.Identity(), nn.Identity()
-    model.to(current_device())
-
-    plan = {
-        # One DTensor feeds all three projections, so their gradients share one all-reduce.
-        "attention": PrepareModuleInput(
-            input_layouts=Replicate(), desired_input_layouts=Replicate()
-        ),
-        "attention.query": ColwiseParallel(),
-        "attention.key": ColwiseParallel(),
-        "attention.value": ColwiseParallel(),
-        "attention.out": RowwiseParallel(),
-        "mlp.up": ColwiseParallel(),
-        "mlp.down": RowwiseParallel(),
-    }
-    for block in model.blocks.values():
-        parallelize_module(block, mesh["tp"], plan)
-
-    # Resharding after a forward pass would mean gathering again for every micro-batch.
-    for module in [*model.blocks.values(), model]:
-        fully_shard(module, mesh=mesh["dp"], reshard_after_forward=False)
-
-
-# %%
-# The norm of a scattered gradient
-# --------------------------------
 # Clipping needs the norm of the whole gradient, which no rank has. As in
 # :lesson:`pipeline_parallel`, each rank adds up the squares that it holds, and one all-reduce over
 # all ranks adds the rest. The catch is the layers that the plan leaves out, such as the LayerNorms.
 # Every ``"tp"`` rank has a copy of those, which must count only once.
 
 
-def clip(model: nn.Module, mesh: DeviceMesh) -> torch.Tensor:
+def clip(model: nn.Module, mesh: DeviceMesh) -> Tensor:
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     square = torch.zeros((), dtype=torch.float64, device=current_device())
     tp_size = mesh["tp"].size()
@@ -145,14 +126,11 @@ def clip(model: nn.Module, mesh: DeviceMesh) -> torch.Tensor:
 
 
 # %%
-# The checkpoint
-# --------------
-# Distributed Checkpoint stores each tensor under its name, with the place of each shard in it. The
-# stages kept the whole model's names, so together they write one ordinary model.
-#
-# The optimizer needs an option. Every stage calls its settings ``param_groups``, with a different
-# list of parameters inside, and a checkpoint keeps only one value for a name. Flattening files them
-# under each parameter's name instead.
+# A checkpoint of several stages
+# ------------------------------
+# The stages kept the whole model's names, so together they write one ordinary model. But each calls
+# its optimizer's settings ``param_groups``, with a different list of parameters inside, and a
+# checkpoint keeps only one value for a name. Flattening files them under each parameter's name.
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -177,72 +155,62 @@ def load(model: nn.Module, optimizer: torch.optim.Optimizer, folder: str) -> int
 
 
 # %%
-# The training loop
-# -----------------
-# A rank chooses its samples, which are rows of the global batch, by its ``"dp"`` coordinate alone.
-# ``DistributedSampler`` goes by the global rank by default, which makes the second silent
-# mistake of :lesson:`tensor_parallel`: the ranks of a ``"tp"`` group get different data, and their
-# copies of the unsplit layers drift apart. Give it ``num_replicas=mesh["dp"].size()`` and
-# ``rank=mesh.get_local_rank("dp")``. That also keeps the last stage's targets in step with the
-# first stage's inputs.
-#
-# The schedule splits a rank's samples into micro-batches, and holds FSDP's reduce-scatters back
-# until the last one is done. Only the last stage has a loss. The others report zero.
+# Eight ranks
+# -----------
+# A rank chooses its samples by its ``"dp"`` coordinate alone, as the script's sampler does. The
+# schedule splits them into micro-batches, and holds FSDP's reduce-scatters back until the last one
+# is done. Only the last stage has a loss.
+
+import tempfile
+from collections.abc import Callable
+from itertools import product
 
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
+N, PP, DP, TP = 8, 2, 2, 2
+
+
+def by_dp(batch: Tensor, mesh: DeviceMesh) -> Tensor:
+    return batch.chunk(mesh["dp"].size())[mesh.get_local_rank("dp")]
+
 
 def train(
-    shape: tuple[int, int, int], until: int, save_to: str, resume_from: str | None = None
-) -> tuple[torch.Tensor, int]:
-    mesh, device = make_mesh(shape), current_device()
+    dp: int, until: int, save_to: str = "", resume_from: str = "", samples: Callable = by_dp
+) -> tuple[Tensor, int]:
+    mesh, device = make_mesh((PP, dp, TP)), current_device()
     model = make_model(seed=123 if resume_from else 0)  # So that a failed load would show.
     parallelize(model, mesh)
-    optimizer = make_optimizer(model)  # Only now: the parameters have been replaced.
+    optimizer = make_optimizer(model)
     start = load(model, optimizer, resume_from) if resume_from else 0
-
-    pp, dp = mesh["pp"], mesh["dp"]
-    stage = PipelineStage(model, pp.get_local_rank(), pp.size(), device, group=pp.get_group())
+    stage = PipelineStage(model, mesh.get_local_rank("pp"), PP, device, group=mesh.get_group("pp"))
     schedule = Schedule1F1B(stage, M, loss_fn=tiny.loss)
 
     log = []
     for step in range(start, until):
-        x, y = (t[step].chunk(dp.size())[dp.get_local_rank()].to(device) for t in (inputs, targets))
-        losses: list[torch.Tensor] = []
+        x, y = (samples(t[step], mesh).to(device) for t in (inputs, targets))
+        first, losses = [x] if stage.is_first else [], []
         with span(f"step {step}"):
-            args, target = [x] if stage.is_first else [], y if stage.is_last else None
-            schedule.step(*args, target=target, losses=losses, return_outputs=False)
+            schedule.step(*first, target=y, losses=losses, return_outputs=False)
         norm = clip(model, mesh)
         optimizer.step()
         optimizer.zero_grad()
         log.append([sum(loss.item() for loss in losses) / M, norm.item()])
 
-    save(model, optimizer, until, save_to)
+    if save_to:
+        save(model, optimizer, until, save_to)
     held = sum(p.to_local().nbytes for p in model.parameters())
     return torch.tensor(log, dtype=torch.float64), held
 
 
-# %%
-# Eight ranks
-# -----------
-# Two of each kind makes eight. Ranks fill the mesh with its last dimension changing fastest, so the
-# last stage is ranks 4 to 7. On several machines, the checkpoint's folder must be one that they all
-# share.
-
-import tempfile
-
-PP, DP, TP = 2, 2, 2
-folder = tempfile.TemporaryDirectory()
-early, final = f"{folder.name}/early", f"{folder.name}/final"
-
-
-def history(results: list[tuple[torch.Tensor, int]]) -> torch.Tensor:
-    """The mean of the last stage's logs."""
+def history(results: list[tuple[Tensor, int]]) -> Tensor:
+    """The mean of the last stage's logs. The mesh's first dimension changes slowest."""
     return torch.stack([log for log, _ in results[len(results) // PP :]]).mean(dim=0)
 
 
+folder = tempfile.TemporaryDirectory()  # On several machines, all must share it.
+early, final = f"{folder.name}/early", f"{folder.name}/final"
 with record() as timeline:
-    on_eight = launch(train, (PP, DP, TP), SAVE_AT, early, world_size=PP * DP * TP)
+    on_eight = launch(train, DP, SAVE_AT, early, world_size=N)
 
 assert_close(history(on_eight), expected[:SAVE_AT])
 print(f"{SAVE_AT} steps on {len(on_eight)} ranks: the losses and gradient norms of one process.")
@@ -283,9 +251,9 @@ print(f"Rank 0 has a share of {shares[0]:,} bytes, and holds {on_eight[0][1] / W
 #
 # We check that on every rank, in the second step, since the first also finds the stages' shapes.
 
-grid = torch.arange(PP * DP * TP).view(PP, DP, TP)
-for rank in range(PP * DP * TP):
-    p, d, t = rank // (DP * TP), rank // TP % DP, rank % TP
+grid = torch.arange(N).view(PP, DP, TP)
+coordinates = list(product(range(PP), range(DP), range(TP)))
+for rank, (p, d, t) in enumerate(coordinates):
     costs = {
         "all_reduce": (grid[p, d, :], 4 * (L // PP) * A // DP),
         "all_gather": (grid[p, :, t], shares[p]),
@@ -304,12 +272,7 @@ for rank in range(PP * DP * TP):
 # %%
 # The picture joins the ranks that shared a group in that step.
 
-
-def position(rank: int) -> tuple[float, float]:
-    p, d, t = rank // (DP * TP), rank // TP % DP, rank % TP
-    return t + 1.7 * p, -d - 0.4 * p
-
-
+places = [(t + 1.7 * p, -d - 0.4 * p) for p, d, t in coordinates]
 fig, ax = figures.subplots(figsize=(6.4, 4.2))
 for name, label, style, width in [
     ("all_reduce", "tp: all-reduces of activations, in every block", "-", 5),
@@ -318,12 +281,12 @@ for name, label, style, width in [
 ]:
     groups = sorted({call.group for call in timeline.collectives(name, during="step 1")})
     for group_ranks in groups:
-        xs, ys = zip(*map(position, group_ranks), strict=True)
+        xs, ys = zip(*(places[rank] for rank in group_ranks), strict=True)
         (line,) = ax.plot(xs, ys, style, color="0.4", lw=width)
     line.set_label(label)
-for rank in range(PP * DP * TP):
-    ax.plot(*position(rank), "o", ms=30, mfc="white", mec=figures.rank_color(rank), mew=4)
-    ax.text(*position(rank), rank, ha="center", va="center")
+for rank, place in enumerate(places):
+    ax.plot(*place, "o", ms=30, mfc="white", mec=figures.rank_color(rank), mew=4)
+    ax.text(*place, rank, ha="center", va="center")
 for p in range(PP):
     ax.text(0.5 + 1.7 * p, 0.2 - 1.85 * p, f"stage {p}", ha="center", va="center")
 ax.set(xlim=(-0.3, 3), ylim=(-1.8, 0.35), title="A rank's tensors go to three others")
@@ -347,34 +310,17 @@ figures.show(
 # finish the run without data parallelism. The global batch stays the same, and each rank takes
 # twice the rows.
 
-on_four = launch(train, (PP, 1, TP), STEPS, final, early, world_size=PP * TP)
+on_four = launch(train, 1, STEPS, final, early, world_size=PP * TP)
 measured = torch.cat([history(on_eight), history(on_four)])
 assert_close(measured, expected)
 print(f"{STEPS - SAVE_AT} more steps on {len(on_four)} ranks: still those of one process.")
-
-# %%
-
-steps = torch.arange(STEPS)
-figures.show_curves(
-    {
-        "one process": expected[:, 0],
-        "eight ranks": (steps[:SAVE_AT], measured[:SAVE_AT, 0]),
-        "four ranks, resumed": (steps[SAVE_AT:], measured[SAVE_AT:, 0]),
-    },
-    reference="one process",
-    xlabel="step",
-    xticks=range(0, STEPS, 5),
-    ylabel="loss (nats per character)",
-    title="Three runs, one curve",
-    alt="The losses of eight ranks, and then of four, lie on the falling curve of one process.",
-)
 
 # %%
 # The last checkpoint also loads into the plain model, which knows nothing of stages or shards. We
 # ask for the weights alone, so the optimizer's state is never read.
 
 
-def read_weights(path: str) -> dict[str, torch.Tensor]:
+def read_weights(path: str) -> dict[str, Tensor]:
     weights = make_model(seed=123).state_dict()
     dcp.load({"model": weights}, checkpoint_id=path)
     return weights
@@ -385,8 +331,44 @@ print("The checkpoint has the weights of one process.")
 folder.cleanup()
 
 # %%
-# The model has read only a few pages, and is of no use. What we have shown is that the parallel
-# program is *right*, and the time to show that is before you pay for a long run.
+# Data chosen by the global rank
+# ------------------------------
+# The usual mistake is to keep DDP's ``DistributedSampler(data)``, which gives every rank other
+# samples. The ranks of a ``"tp"`` group then add up terms from different texts, and their copies of
+# the unsplit layers drift apart (:lesson:`tensor_parallel`). And the last stage's targets don't
+# belong to the first stage's inputs. Predict: does anything fail?
+
+
+def by_global_rank(batch: Tensor, mesh: DeviceMesh) -> Tensor:
+    return batch.chunk(mesh.size())[dist.get_rank()]
+
+
+mistaken = history(launch(lambda: train(1, STEPS, samples=by_global_rank), world_size=PP * TP))
+assert mistaken[0, 0] - 1 > mistaken[-5:, 0].mean() > expected[-5:, 0].mean() + 0.2
+
+# %%
+
+steps = torch.arange(STEPS)
+figures.show_curves(
+    {
+        "one process": expected[:, 0],
+        "eight ranks": (steps[:SAVE_AT], measured[:SAVE_AT, 0]),
+        "four ranks, resumed": (steps[SAVE_AT:], measured[SAVE_AT:, 0]),
+        "data by global rank": mistaken[:, 0],
+    },
+    reference="one process",
+    xlabel="step",
+    xticks=range(0, STEPS, 5),
+    ylabel="loss (nats per character)",
+    title="With the wrong data, the loss falls and then stalls",
+    alt="The losses of eight ranks, and then of four, lie on the falling curve of one process. "
+    "With data chosen by the global rank, the loss falls at first and then stays above it.",
+)
+
+# %%
+# Nothing fails, and at first the loss looks healthy: a model can learn which characters are common
+# from the targets alone. The comparison with one process finds this in seconds, and the time to
+# make it is before you pay for a long run.
 #
 # When to combine them
 # --------------------
@@ -394,14 +376,6 @@ folder.cleanup()
 # with FSDP alone. Add tensor parallelism, within a machine, when a layer is too large or the global
 # batch too small for more data parallelism. Add a pipeline when the network between machines is the
 # limit. After each change, repeat this lesson's test on a small model.
-#
-# Takeaways
-# ---------
-# - Cut the stages, split the matrices, apply FSDP, and only then make the optimizer.
-# - Put the most talkative dimension last in the mesh.
-# - Only the ``"dp"`` coordinate chooses data.
-# - A sum over the whole job must count each shard once, and each set of copies once.
-# - Keep the parameters' names, and a checkpoint will load on another mesh, or on none.
 #
 # That ends this part. :doc:`/parallelism` puts the methods and their costs side by side, and
 # :doc:`/finetune` applies FSDP and sharded checkpoints to a pretrained model and your own text. The
