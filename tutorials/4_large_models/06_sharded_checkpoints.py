@@ -3,54 +3,68 @@ Sharded checkpoints
 ===================
 
 No rank has the whole model, so who saves it? And can a run that stopped on four devices go on
-with two, or with another kind of parallelism?
-
-You will save a sharded model and its optimizer with PyTorch's Distributed Checkpoint, and resume it
-in three other *layouts*, or ways of dividing it among ranks, each with the losses of an unbroken
-run. Then you will save while training goes on, and export one ordinary file. Read :lesson:`fsdp`
-and :lesson:`tensor_parallel` first.
+with two, or with another kind of parallelism? Read :lesson:`fsdp` and :lesson:`tensor_parallel`
+first.
 """
+
+# %%
+# The script
+# ----------
+# Gathering everything on rank 0 needs the memory of the whole, and leaves one rank to do all the
+# writing. With PyTorch's *Distributed Checkpoint*, DCP, each rank writes its own shards. Here is
+# what it adds to the script of :lesson:`fsdp`.
+
+import tempfile
+
+from everyrank import examples
+
+examples.show("ladder/fsdp_checkpoint.py", since="ladder/fsdp.py")
+
+# %%
+# We train the first of two epochs on four ranks.
+
+scratch = tempfile.TemporaryDirectory()
+before = examples.show_run(
+    "torchrun --standalone --nproc-per-node 4 fsdp_checkpoint.py --epochs 1", scratch.name
+)
+
+# %%
+# Then, in the same folder, we go on with two.
+
+after = examples.show_run(
+    "torchrun --standalone --nproc-per-node 2 fsdp_checkpoint.py", scratch.name
+)
 
 # %%
 # The run to reproduce
 # --------------------
-# One process trains our transformer without a break. The other runs will stop halfway. ``fit``
-# gives each rank its part of the batch, or with ``split=False`` the whole.
+# Those should be the eight losses of one process that never stopped. They can be only because the
+# global batch stayed the same: with half the ranks, each took twice the samples. ``fit`` is the
+# script's loop for one epoch, and with ``split=False`` it takes each batch whole.
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer
+from torch.optim import AdamW, Optimizer
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler
 
 from everyrank import current_device, figures, launch, record, span, tiny
 
-N, STOP, STEPS = 4, 3, 6
-inputs, targets = tiny.text_batches(STEPS, batch_size=8, length=16)
+script = examples.load("ladder/fsdp_checkpoint.py")
+data = script.make_data(passages=64, length=64)
 
 
-def make_model(seed: int = 0) -> tiny.Transformer:
-    torch.manual_seed(seed)
-    return tiny.Transformer(width=128, depth=2, length=16)
-
-
-def make_optimizer(model: nn.Module) -> Optimizer:
-    # With the default eps, Adam magnifies rounding errors. And foreach can't mix DTensors with
-    # plain tensors, as one of our layouts does.
-    return Adam(model.parameters(), lr=3e-3, eps=1e-5, foreach=False)
-
-
-def fit(model: nn.Module, optimizer: Optimizer, steps: range, split: bool = True) -> Tensor:
+def fit(model: nn.Module, optimizer: Optimizer, epoch: int, split: bool = True) -> Tensor:
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if split else (1, 0)
+    sampler = DistributedSampler(data, ranks, rank)
+    sampler.set_epoch(epoch)
     losses, device = [], next(model.parameters()).device
-    for step in steps:
-        x, y = inputs[step].to(device), targets[step].to(device)
-        if split:
-            x, y = (t.chunk(dist.get_world_size())[dist.get_rank()] for t in (x, y))
-        loss = tiny.loss(model(x), y)
+    for x, y in DataLoader(data, 16 // ranks, sampler=sampler):
+        loss = tiny.loss(model(x.to(device)), y.to(device))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -61,83 +75,46 @@ def fit(model: nn.Module, optimizer: Optimizer, steps: range, split: bool = True
     return history
 
 
-reference = make_model()
-unbroken = fit(reference, make_optimizer(reference), range(STEPS), split=False)
-W = sum(p.nbytes for p in reference.parameters())
-print(f"W = {W:,} bytes of weights, and twice that of Adam's averages")
+torch.manual_seed(0)
+reference = tiny.Transformer()
+optimizer = AdamW(reference.parameters(), lr=0.002)
+first_epoch, second_epoch = (fit(reference, optimizer, epoch, split=False) for epoch in (0, 1))
+for output, losses in [(before, first_epoch), (after, second_epoch)]:
+    assert examples.losses(output) == [round(loss, 4) for loss in losses.tolist()]
 
 # %%
-# Saving
-# ------
-# Gathering everything on rank 0 needs the memory of the whole, and leaves one rank to do all the
-# writing. With *Distributed Checkpoint*, DCP, each rank writes its own shards, and notes where in
-# the whole tensor each starts, which a ``DTensor`` knows. Then any number of ranks can load: each
-# reads the pieces that overlap the part it wants.
-#
-# ``get_state_dict`` returns the state of the model and the optimizer, still sharded, and files the
-# optimizer's state by name, not by position. ``dcp.save`` is a collective: every rank calls it. We
-# add the step, which here also says where in the data we are, and a version number for the format.
+# What is in a checkpoint
+# -----------------------
+# ``get_state_dict`` returns the state of the model and the optimizer, and files the optimizer's by
+# name, not by position. ``dcp.save`` is a collective. Each rank writes one file, and notes where in
+# the whole tensor each of its pieces starts, which a ``DTensor`` knows.
 
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
-scratch = tempfile.TemporaryDirectory()
-folder = Path(scratch.name)  # On several machines, this must be on a disk that they share.
-saved = folder / f"step-{STOP}"
-
-
-def everyone() -> DeviceMesh:
-    return init_device_mesh(current_device().type, (dist.get_world_size(),))
-
-
-def fsdp(model: nn.Module) -> nn.Module:
-    mesh = everyone()
-    for module in [*model.blocks.values(), model]:
-        fully_shard(module, mesh=mesh)
-    return model
-
-
-def training_state(model: nn.Module, optimizer: Optimizer, step: int) -> dict:
-    weights, averages = get_state_dict(model, optimizer)
-    return {"version": 1, "model": weights, "optimizer": averages, "step": step}
-
-
-def train_and_save() -> tuple[dict[str, int], dict]:
-    model = fsdp(make_model())
-    optimizer = make_optimizer(model)
-    assert_close(fit(model, optimizer, range(STOP)).cpu(), unbroken[:STOP])
-    with span("save"):
-        dcp.save(training_state(model, optimizer, STOP), checkpoint_id=saved)
-    sizes = {file.name: file.stat().st_size for file in sorted(saved.iterdir())}
-    return sizes, dcp.FileSystemReader(saved).read_metadata().state_dict_metadata
-
-
-with record() as timeline:
-    sizes, index = launch(train_and_save, world_size=N)[0]
-print("Files:", *sizes)
+N = 4
+folder = Path(scratch.name)
+saved = folder / "checkpoints/epoch-000001"
+index = dcp.FileSystemReader(saved).read_metadata().state_dict_metadata
+print("Files:", *sorted(file.name for file in saved.iterdir()))
 for chunk in index["model.blocks.0.mlp.down.weight"].chunks:
     print(f"  a piece of blocks.0.mlp.down.weight: {tuple(chunk.sizes)} at {tuple(chunk.offsets)}")
 
-# %%
-# A checkpoint is a folder. The weights take :math:`W` bytes, and with Adam's two averages
-# :math:`3W`. So each of the :math:`N` ranks should have written :math:`3W/N` and some headers, and
-# none of that should have crossed between ranks.
-
+W = sum(p.nbytes for p in reference.parameters())
 tensors = [item for item in index.values() if getattr(item, "size", ())]  # leaves out scalars
 written = sum(c.sizes.numel() * t.properties.dtype.itemsize for t in tensors for c in t.chunks)
 assert written == 3 * W
-assert all(1 <= sizes[f"__{rank}_0.distcp"] / (3 * W / N) < 1.25 for rank in range(N))
-assert sum(call.bytes for call in timeline.collectives(rank=0, during="save")) < W / 4
-print(f"Each rank wrote {written // N:,} bytes of tensors.")
+assert all(file.stat().st_size > 3 * W / N for file in saved.glob("*.distcp"))
+print(f"W = {W:,} bytes, and each rank wrote {written // N:,} bytes of tensors.")
 
 # %%
-# With 8 billion ``float32`` weights on 64 ranks that is 1.5 GB each, and the shared disk's
-# bandwidth sets the time. The ranks exchange only lists of who writes what. ``.metadata`` is the
-# index of the pieces, and rank 0 writes it last, so a folder without it is a save that was cut
-# short. Give every save a new folder, and delete an old one only after that: saving over your only
-# checkpoint can leave you with none.
+# The weights take :math:`W` bytes, and with Adam's two averages :math:`3W`. So each of :math:`N`
+# ranks writes :math:`3W/N`, and some headers. With 8 billion ``float32`` weights on 64 ranks that
+# is 1.5 GB each, and the shared disk's bandwidth sets the time.
+#
+# ``.metadata`` is the index of the pieces. Rank 0 writes it last, so a folder without it is a save
+# that was cut short, and the script passes over it. Give every save a new folder, and delete an old
+# one only after that: saving over your only checkpoint can leave you with none. (The script deletes
+# nothing.)
 #
 # .. warning::
 #
@@ -146,52 +123,59 @@ print(f"Each rank wrote {written // N:,} bytes of tensors.")
 # Resuming in another layout
 # --------------------------
 # ``dcp.load`` returns nothing. You build and shard the model as the new job wants it, and hand over
-# its state as a template, which says what each rank needs and is filled in place. The model may
-# come from the meta device by ``to_empty``, so that no rank ever has it whole.
+# its state as a template. Each rank reads the pieces that overlap its own part. So only the
+# tensors' names and whole shapes must stay the same, and not the *layout*, the way in which they
+# are divided among ranks.
+#
+# We load the four ranks' checkpoint on two, in three layouts. The FSDP model is built on the meta
+# device, so no rank ever has it whole: this is how a large model starts from trained weights. With
+# tensor parallelism, here of the MLPs alone, all ranks see the whole batch.
 
-
-def load(model: nn.Module, optimizer: Optimizer, path: Path) -> int:
-    state = training_state(model, optimizer, step=0)
-    dcp.load(state, checkpoint_id=path)
-    if state["version"] != 1:
-        raise ValueError(f"{path} has version {state['version']}, but this code reads version 1.")
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
-    return state["step"]
-
-
-# %%
-# We resume on two ranks in three ways: with FSDP, with DDP, and with
-# :lesson:`tensor parallelism <tensor_parallel>` of the MLPs, in which all ranks see the whole
-# batch. The new models start from another seed, so whatever they get right comes from the
-# checkpoint.
-
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 
-def tensor_parallel(model: nn.Module) -> nn.Module:
+def everyone() -> DeviceMesh:
+    return init_device_mesh(current_device().type, (dist.get_world_size(),))
+
+
+def fsdp(width: int = 64) -> nn.Module:
+    mesh = everyone()
+    with torch.device("meta"):
+        model = tiny.Transformer(width)
+    for module in [*model.blocks.values(), model]:
+        fully_shard(module, mesh=mesh)
+    return model.to_empty(device=current_device())
+
+
+def ddp() -> nn.Module:
+    return DistributedDataParallel(tiny.Transformer().to(current_device()))
+
+
+def tensor_parallel() -> nn.Module:
     plan = {"blocks.*.mlp.up": ColwiseParallel(), "blocks.*.mlp.down": RowwiseParallel()}
-    return parallelize_module(model, everyone(), plan)
+    return parallelize_module(tiny.Transformer().to(current_device()), everyone(), plan)
 
 
-def resume(layout: Callable, path: Path, load: Callable = load) -> tuple[Tensor, list[Tensor]]:
-    model = layout(make_model(seed=1).to(current_device()))
-    optimizer = make_optimizer(model)
-    step = load(model, optimizer, path)
-    losses = fit(model, optimizer, range(step, STEPS), split=layout is not tensor_parallel)
+def resume(layout: Callable, path: Path, load: Callable = script.load) -> tuple[Tensor, list]:
+    model = layout()
+    optimizer = AdamW(model.parameters())
+    done = load(model, optimizer, path)  # This also restores settings, such as the rate.
+    optimizer.param_groups[0]["foreach"] = False  # It can't mix DTensors with plain tensors.
+    losses = fit(model, optimizer, done, split=layout is not tensor_parallel)
     weights = [p.detach() for p in model.parameters()]
     return losses, [w.full_tensor() if isinstance(w, DTensor) else w for w in weights]
 
 
 def assert_unbroken(losses: Tensor, weights: list[Tensor]) -> None:
-    assert_close(losses, unbroken[STOP:])
+    assert_close(losses, second_epoch)
     assert_close(weights, list(reference.parameters()), rtol=0, atol=1e-4)
 
 
-layouts = {"FSDP": fsdp, "DDP": DistributedDataParallel, "tensor parallel": tensor_parallel}
+layouts = {"FSDP": fsdp, "DDP": ddp, "tensor parallel": tensor_parallel}
 ranks = launch(lambda: {name: resume(layouts[name], saved) for name in layouts}, world_size=2)
 for name in layouts:
     for results in ranks:
@@ -203,7 +187,7 @@ for name in layouts:
 
 
 def owners(layout: Callable) -> Tensor:
-    marked = torch.zeros_like(layout(make_model().to(current_device())).blocks["0"].mlp.down.weight)
+    marked = torch.zeros_like(layout().blocks["0"].mlp.down.weight)
     marked.to_local().fill_(dist.get_rank())
     return marked.full_tensor()
 
@@ -232,9 +216,10 @@ figures.show(
 
 # %%
 # Each tensor-parallel rank took half the columns from all four files. (``RowwiseParallel`` cuts the
-# columns of ``weight``, because ``nn.Linear`` stores its matrix transposed.) What must stay the
-# same is the tensors' names and whole shapes. And the losses match only because we kept the global
-# batch: with half the ranks, each took twice the samples.
+# columns of ``weight``, because ``nn.Linear`` stores its matrix transposed.)
+#
+# ``to_empty`` leaves whatever was in memory. Our model has no buffers, but one that isn't saved,
+# such as a table of rotary frequencies, stays garbage until you compute it again.
 #
 # A load that loads nothing
 # -------------------------
@@ -245,25 +230,25 @@ figures.show(
 
 
 def load_as_on_one_device(model: nn.Module, optimizer: Optimizer, path: Path) -> int:
-    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 0}
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epochs": 0}
     dcp.load(state, checkpoint_id=path)
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     assert not optimizer.state
-    return state["step"]
+    return state["epochs"]
 
 
 forgetful, _ = launch(resume, fsdp, saved, load_as_on_one_device, world_size=2)[0]
-gaps = forgetful - unbroken[STOP:]
-assert_close(forgetful[0], unbroken[STOP])
+gaps = forgetful - second_epoch
+assert_close(forgetful[0], second_epoch[0])
 assert gaps[1:].abs().max() > 1e-3
 
 # %%
 
-later = range(STOP + 1, STEPS + 1)
+later = range(5, 9)
 figures.show_curves(
     {
-        "with Adam's state": (later, ranks[0]["FSDP"][0] - unbroken[STOP:]),
+        "with Adam's state": (later, ranks[0]["FSDP"][0] - second_epoch),
         "without": (later, gaps),
     },
     xlabel="step",
@@ -275,9 +260,12 @@ figures.show_curves(
 )
 
 # %%
-# There is no error, and the first loss is right, since it depends on the weights alone. So test a
-# resume over at least two steps. A learning-rate scheduler, a loss scaler, the position in the data
-# and the random number generators are state too, and belong in the same dictionary.
+# There is no error, and the first loss is right, since it depends on the weights alone. The next
+# ones may even be lower, as here. So test a resume against an unbroken run, for two steps or more.
+#
+# A learning-rate scheduler, a loss scaler, the position in the data and the random number
+# generators are state too, and belong in the same dictionary. So does a version number, by which
+# later code can refuse a format that it doesn't know.
 #
 # Saving while training
 # ---------------------
@@ -292,17 +280,17 @@ def save_in_background(path: Path) -> Tensor:
     kinds = sorted({"cpu", current_device().type})
     backends = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in kinds)
     group = dist.new_group(backend=backends)
-    model = fsdp(make_model())
-    optimizer = make_optimizer(model)
-    fit(model, optimizer, range(STOP))
-    state = training_state(model, optimizer, STOP)
+    model = fsdp()
+    optimizer = AdamW(model.parameters())
+    done = script.load(model, optimizer, saved)
+    state = script.training_state(model, optimizer, done)
     saving = dcp.async_save(state, checkpoint_id=path, process_group=group)
-    losses = fit(model, optimizer, range(STOP, STEPS))
+    losses = fit(model, optimizer, done)
     saving.result()
     return losses
 
 
-assert_close(launch(save_in_background, folder / "async", world_size=2)[0], unbroken[STOP:])
+assert_close(launch(save_in_background, folder / "async", world_size=2)[0], second_epoch)
 assert_unbroken(*launch(resume, fsdp, folder / "async", world_size=2)[0])
 print("Training went on, and the checkpoint has the state from the moment of the call.")
 
@@ -321,38 +309,55 @@ print("Training went on, and the checkpoint has the state from the moment of the
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
+
+def export() -> dict[str, Tensor]:
+    model = fsdp()
+    script.load(model, AdamW(model.parameters()), folder / "checkpoints/epoch-000002")
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    return get_model_state_dict(model, options=options)  # For rank 0 to give to torch.save
 
 
-def export() -> int:
-    model = fsdp(make_model(seed=1))
-    load(model, make_optimizer(model), saved)
-    weights = get_model_state_dict(model, options=WHOLE)  # on every rank
-    if dist.get_rank() == 0:
-        torch.save(weights, folder / "weights.pt")
-        dcp_to_torch_save(saved, folder / "everything.pt")  # The other way.
-        assert_close(torch.load(folder / "everything.pt")["model"], weights, rtol=0, atol=0)
+gathered, nothing = launch(export, world_size=2)
+dcp_to_torch_save(folder / "checkpoints/epoch-000002", folder / "everything.pt")
+assert_close(torch.load(folder / "everything.pt")["model"], gathered, rtol=0, atol=0)
+assert_close(gathered, reference.state_dict(), rtol=0, atol=1e-4)
+assert not nothing
+print("Both ways give the state dict of the plain model that one process trained.")
 
-        plain = make_model(seed=1)
-        plain.load_state_dict(torch.load(folder / "weights.pt"))
-        assert_close(tiny.loss(plain(inputs[STOP]), targets[STOP]), unbroken[STOP])
-    return len(weights)
+# %%
+# Since only rank 0 gets the weights, it is tempting to call ``get_model_state_dict`` there alone.
+# But it all-gathers, and the other ranks would never join in: :lesson:`hangs` shows that.
+#
+# In depth
+# --------
+# **What a save sends.** The ranks exchange only lists of who writes what. So a model of twice the
+# width, with nearly four times the weights, has about the same traffic.
 
 
-assert launch(export, world_size=2) == [len(reference.state_dict()), 0]
-print("Both files have the same weights, and a plain model gets the next loss from them.")
+def save_two_widths() -> None:
+    for width in (64, 128):
+        weights = get_model_state_dict(fsdp(width))
+        with span(f"width {width}"):
+            dcp.save(weights, checkpoint_id=folder / f"width-{width}")
+
+
+with record() as timeline:
+    launch(save_two_widths, world_size=2)
+narrow, wide = (
+    sum(call.bytes for call in timeline.collectives(rank=0, during=f"width {width}"))
+    for width in (64, 128)
+)
+assert 0 < wide < 1.1 * narrow < W / 4
 scratch.cleanup()
 
 # %%
-# Since only rank 0 gets the weights, it is tempting to move ``get_model_state_dict`` under the
-# ``if``. But it all-gathers, and the other ranks would never join in: :lesson:`hangs` shows that.
-#
-# It also returns the plain model's keys, whatever the wrappers. DDP holds your model as ``module``,
-# and ``torch.compile(model)`` holds it as ``_orig_mod``, so ``state_dict()`` has those in its keys.
+# **Wrappers in the keys.** DDP holds your model as ``module``, and ``torch.compile(model)`` holds
+# it as ``_orig_mod``, so ``state_dict()`` has those in its keys. ``get_model_state_dict`` returns
+# the plain model's keys, whatever the wrappers.
 
 
 def keys() -> tuple[list[str], list[str]]:
-    model = make_model().to(current_device())
+    model = tiny.Transformer().to(current_device())
     model.blocks["0"] = torch.compile(model.blocks["0"], backend="aot_eager")
     model.blocks["1"].compile(backend="aot_eager")  # In place, with no wrapper.
     wrapped = torch.compile(DistributedDataParallel(model), backend="aot_eager")
@@ -363,7 +368,7 @@ raw, clean = launch(keys)[0]
 assert sorted(clean) == sorted(reference.state_dict()) and not set(raw) & set(clean)
 renamed = [key.replace("_orig_mod.", "").removeprefix("module.") for key in raw]
 assert renamed == list(reference.state_dict())
-print(*(key for key in raw if "mlp.up" in key), sep="\n")
+print(*[key for key in raw if "mlp.up" in key][:2], sep="\n")
 
 # %%
 # A plain model refuses those with ``Missing key(s) in state_dict``, or with ``strict=False`` leaves
