@@ -3,26 +3,43 @@ Compiled collectives
 ====================
 
 ``torch.compile`` speeds up your model on one device. What does it do with the collectives, and
-what can go wrong when every rank runs a compiler of its own?
-
-You will compile a transformer under DDP and under FSDP2, read a graph that has an all-reduce in it,
-and make two ranks compile the same function differently. Read :lesson:`ddp_from_scratch` and
+what can go wrong when every rank runs a compiler of its own? Read :lesson:`ddp_from_scratch` and
 :lesson:`fsdp` first.
 """
 
 # %%
-# A backend that shows its graphs
-# -------------------------------
-# ``torch.compile`` has three parts. *Dynamo* runs your Python on tensors that have shapes but no
-# data, and captures the operations as a *graph*. *AOTAutograd* derives the backward pass's graph
-# from it. Then a compiler *backend*, no relation of Gloo or NCCL, turns each graph into something
-# to run.
+# The script
+# ----------
+# To compile the script of :lesson:`fsdp`, compile each block. ``block.compile()`` is
+# ``torch.compile`` in place, which keeps ``_orig_mod.`` out of a checkpoint's keys.
+
+from everyrank import examples
+
+examples.show("ladder/fsdp_compiled.py", since="ladder/fsdp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 fsdp_compiled.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+# %%
+# The losses are still those of ``one_device.py``.
+#
+# ``torch.compile`` has three parts. At the first call, *Dynamo* runs your Python on tensors that
+# have shapes but no data, and captures the operations as a *graph*. *AOTAutograd* derives the
+# backward pass's graph from it. Then a compiler *backend*, no relation of Gloo or NCCL, turns each
+# graph into something to run.
 #
 # The default backend, Inductor, generates *fused* kernels, which do several operations in one pass
 # over memory, and that is where the speed comes from. **This lesson never runs Inductor**, which
-# needs a C++ compiler on the CPU and is slow to start. Our backend runs the graphs as they are,
-# like PyTorch's ``"aot_eager"``, but also keeps them and marks each run on the timeline. Nothing
-# here gets faster. On accelerators, leave out ``backend``, and measure after the first steps.
+# needs a C++ compiler on the CPU and is slow to start, so nothing here gets faster. On
+# accelerators, set ``BACKEND`` to ``"inductor"``, and measure after the first steps.
+#
+# Seeing the graphs
+# -----------------
+# Put ``TORCH_LOGS=aot_graphs`` before the command, and PyTorch prints each forward and backward
+# graph. We want to count them too, and see when they run. So here is a backend that runs them as
+# they are, like ``"aot_eager"``, but keeps them and marks each run on the timeline.
 
 from collections.abc import Callable
 from functools import partial
@@ -56,19 +73,16 @@ def has_a_collective(graphs: Graphs) -> bool:
 
 
 # %%
-# DDP: a graph that is cut on purpose
-# -----------------------------------
-# DDP's all-reduces are not in your model. Hooks start them as the gradients appear, a bucket at a
-# time, while the backward pass goes on. But a compiled backward graph is a single step to autograd,
-# and hands over all its gradients at its end. So when DDP calls the model, Dynamo cuts the captured
-# graph into pieces of about a bucket each. Our model fills several buckets of 1 MiB, the smallest
-# size that Dynamo accepts.
-#
-# ``model.compile()`` is ``torch.compile`` in place, which keeps ``_orig_mod.`` out of the
-# checkpoint's keys. It compiles at the first call. Predict what happens if that call comes before
-# you wrap the model.
+# FSDP2: compile the blocks
+# -------------------------
+# FSDP2's collectives are not in your model. After ``fully_shard(block)``, one hook all-gathers the
+# block's weights before it runs, and another reduce-scatters its gradients afterwards. Dynamo
+# doesn't trace those hooks, so a graph of the whole model would break at every block. That is why
+# the script compiles what lies between them. This model has two blocks: how many compilations will
+# that take?
 
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 (tokens,), (targets,) = tiny.text_batches(steps=1, batch_size=8)
 
@@ -92,21 +106,66 @@ def three_steps(model: nn.Module) -> list[torch.Tensor]:
     return [p.grad for p in model.parameters()]
 
 
-def compiled_ddp(call_first: bool) -> list[torch.Tensor]:
+def compiled_fsdp() -> list[torch.Tensor]:
     backend, graphs = recording_backend()
+    mesh = init_device_mesh(current_device().type, (dist.get_world_size(),))
     model = make_model().to(current_device())
-    model.compile(backend=backend, fullgraph=True)  # One graph, or an error that says why not.
-    if call_first:
-        model(my_share(tokens))
-    gradients = three_steps(DistributedDataParallel(model, bucket_cap_mb=1))
-    assert not has_a_collective(graphs)
-    return gradients
+    for block in model.blocks.values():
+        block.compile(backend=backend, fullgraph=True)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    gradients = three_steps(model)
+    assert len(graphs["forward"]) == len(graphs["backward"]) == 1 and not has_a_collective(graphs)
+    return [gradient.full_tensor() for gradient in gradients]
 
 
 reference = make_model()
 tiny.loss(reference(tokens), targets).backward()
 expected = [p.grad for p in reference.parameters()]
 W = sum(p.nbytes for p in reference.parameters())
+
+with record() as timeline:
+    for gradients in launch(compiled_fsdp):
+        assert_close(gradients, expected)
+
+runs = len(timeline.spans("forward", rank=0, during="step"))
+gathered, scattered = (
+    sum(call.bytes for call in timeline.collectives(name, rank=0, during="step"))
+    for name in ("all_gather", "reduce_scatter")
+)
+R = W - sum(p.nbytes for p in reference.blocks.parameters())
+assert (runs, gathered, scattered) == (len(reference.blocks), 2 * W - R, W)
+print(f"One forward graph, run {runs} times, with no collective in it.")
+print(f"W = {W:,}, R = {R:,}; all-gathered: {gathered:,}; reduce-scattered: {scattered:,}")
+
+# %%
+# One. Weights are inputs to a graph, so blocks of the same shape share it. The traffic is the
+# :math:`2W-R` and :math:`W` of :lesson:`fsdp`, where :math:`R` is the weights outside the blocks:
+# compiling changed no byte of it. So compile when computation is what takes the time, and only once
+# the uncompiled program equals one process.
+#
+# DDP: a graph that is cut on purpose
+# -----------------------------------
+# DDP also communicates from hooks. They start an all-reduce as the gradients appear, a bucket at a
+# time, while the backward pass goes on. But a compiled backward graph is a single step to autograd,
+# and hands over all its gradients at its end. So when DDP calls a model that is compiled whole,
+# Dynamo cuts the captured graph into pieces of about a bucket each. Our model fills several buckets
+# of 1 MiB, the smallest size that Dynamo accepts. Predict what happens if the model's first call,
+# which compiles it, comes before you wrap it.
+
+from torch.nn.parallel import DistributedDataParallel
+
+
+def compiled_ddp(call_first: bool) -> list[torch.Tensor]:
+    backend, graphs = recording_backend()
+    model = make_model().to(current_device())
+    model.compile(backend=backend, fullgraph=True)
+    if call_first:
+        model(my_share(tokens))
+    gradients = three_steps(DistributedDataParallel(model, bucket_cap_mb=1))
+    assert not has_a_collective(graphs)
+    return gradients
+
 
 timelines = {}
 for title, call_first in {"First called by DDP": False, "Called before wrapping": True}.items():
@@ -138,50 +197,6 @@ figures.show_timeline(
 # reused whole. (``torch._dynamo.config.optimize_ddp = False`` turns them off too.) They are made
 # after the capture, which is why ``fullgraph=True`` didn't object. Read the order in this picture,
 # not the durations: on a CPU, computing and communicating compete for the same cores.
-#
-# FSDP2: compile the blocks
-# -------------------------
-# FSDP2 also communicates from hooks. After ``fully_shard(block)``, one hook all-gathers the
-# block's weights before it runs, and another reduce-scatters its gradients afterwards. Dynamo
-# doesn't trace those hooks, so a graph of the whole model would break at every block. Compile what
-# lies between them instead. Our model has two blocks: how many compilations will that take?
-
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
-
-def compiled_fsdp() -> list[torch.Tensor]:
-    backend, graphs = recording_backend()
-    mesh = init_device_mesh(current_device().type, (dist.get_world_size(),))
-    model = make_model().to(current_device())
-    for block in model.blocks.values():
-        block.compile(backend=backend, fullgraph=True)
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    gradients = three_steps(model)
-    assert len(graphs["forward"]) == len(graphs["backward"]) == 1 and not has_a_collective(graphs)
-    return [gradient.full_tensor() for gradient in gradients]
-
-
-with record() as timeline:
-    for gradients in launch(compiled_fsdp):
-        assert_close(gradients, expected)
-
-runs = len(timeline.spans("forward", rank=0, during="step"))
-gathered, scattered = (
-    sum(call.bytes for call in timeline.collectives(name, rank=0, during="step"))
-    for name in ("all_gather", "reduce_scatter")
-)
-R = W - sum(p.nbytes for p in reference.blocks.parameters())
-assert (runs, gathered, scattered) == (len(reference.blocks), 2 * W - R, W)
-print(f"One forward graph, run {runs} times, with no collective in it.")
-print(f"W = {W:,}, R = {R:,}; all-gathered: {gathered:,}; reduce-scattered: {scattered:,}")
-
-# %%
-# One. Weights are inputs to a graph, so blocks of the same shape share it. The traffic is the
-# :math:`2W-R` and :math:`W` of :lesson:`fsdp`, where :math:`R` is the weights outside the blocks:
-# compiling changed no byte of it. So compile when computation is what takes the time, and only once
-# the uncompiled program equals one process.
 #
 # A collective inside the graph
 # -----------------------------
@@ -334,10 +349,12 @@ for rank, (by_default, dynamic) in enumerate(counts):
 # to one shape, or leave the sizes open: ``torch._dynamo.mark_dynamic`` does so for one dimension.
 # ``TORCH_LOGS=recompiles`` names the failed guard.
 #
-# It is worse if the graphs disagree about their collectives. A group pairs calls by their order
-# alone, and no edge of a graph says that two independent collectives must keep theirs. So let us
-# write a backend with a sensible-looking optimization: do the cheapest sum first, so that its
-# all-reduce can start sooner.
+# In depth: graphs that disagree
+# ------------------------------
+# Ranks' graphs can also disagree about their collectives. A group pairs calls by their order alone,
+# and no edge of a graph says that two independent collectives must keep theirs. So let us write a
+# backend with a sensible-looking optimization: do the cheapest sum first, so that its all-reduce
+# can start sooner.
 
 
 def two_sums(images: torch.Tensor, texts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
