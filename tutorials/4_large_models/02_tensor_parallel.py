@@ -6,26 +6,46 @@ Sharding a model's weights saves memory between uses, but each rank still runs e
 What if one layer is too large, or too slow, for one device? Can several ranks share a single
 matrix multiplication?
 
-You will split a transformer's layers with ``parallelize_module``, find its collectives in a short
-file that does the same by hand, and then split most of what is left. Read
-:lesson:`groups_and_meshes` first, and :lesson:`fsdp`, which introduces the model.
+You will split a transformer's layers with ``parallelize_module``, count the collectives that this
+costs, and find each of them in a short file that does the same by hand. Read :lesson:`fsdp` first,
+which introduces the model.
 """
+
+# %%
+# The difference from DDP
+# -----------------------
+# Under *tensor parallelism*, each rank has a part of every large matrix, and all ranks work on the
+# **same** batch. A *plan* says how to split each layer of a block. The model's code doesn't change.
+
+from everyrank import examples
+
+examples.show("ladder/tensor_parallel.py", since="ladder/ddp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 tensor_parallel.py")
+
+# %%
+# No rank has a whole block, and yet the losses are those of one device, to within their last digit.
+
+import torch
+from torch.testing import assert_close
+
+one_device = examples.run("python one_device.py")
+assert_close(examples.losses(output), examples.losses(one_device), rtol=0, atol=2e-4)
 
 # %%
 # Columns, then rows
 # ------------------
 # A transformer's MLP computes ``gelu(x @ up) @ down``, where ``up`` widens each token and ``down``
 # narrows it again. Cut ``up`` into columns and ``down`` into the matching rows, and the result is a
-# sum of terms that each need only one piece of both. Giving each of :math:`N` ranks a term is
-# *tensor parallelism*. Predict whether the other order, rows and then columns, would do as well.
+# sum of terms that each need only one piece of both. The plan gives each of :math:`N` ranks a term,
+# and an all-reduce adds them up. Predict whether the other order, rows and then columns, would do
+# as well.
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
 from torch.nn.functional import gelu
-from torch.testing import assert_close
 
-from everyrank import current_device, examples, figures, launch, record, span, tiny
+from everyrank import check, current_device, figures, launch, record, tiny
 
 N = 2  # ranks
 
@@ -79,123 +99,77 @@ figures.show(
 # one term. The number of ranks must divide the number of heads. Our model works that number out
 # from the width of the queries; in a model that stores it, divide it yourself.
 #
-# ``parallelize_module``
-# ----------------------
-# PyTorch takes a *plan*, which maps the names of submodules to ways of splitting them. It turns
-# their weights into DTensors, and the collectives of both passes follow from the placements. The
-# model's code doesn't change. In a name, ``*`` matches any text within one level.
+# Count the collectives
+# ---------------------
+# ``parallelize_module`` turns the weights that the plan names into DTensors, whose *placements* say
+# how they are spread: ``Shard(dim)``, ``Replicate()``, or ``Partial()`` for the terms of a sum. The
+# collectives of both passes follow from those, so none appears in the script. PyTorch's
+# ``CommDebugMode`` counts them. We give it one block, split by the script's plan, and compare the
+# results with those of a whole block. Predict the number of all-reduces in each pass.
 
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-first_plan = {
-    "blocks.*.attention.query": ColwiseParallel(),
-    "blocks.*.attention.key": ColwiseParallel(),
-    "blocks.*.attention.value": ColwiseParallel(),
-    "blocks.*.attention.out": RowwiseParallel(),
-    "blocks.*.mlp.up": ColwiseParallel(),
-    "blocks.*.mlp.down": RowwiseParallel(),
-}
-
-
-def split_by_plan(plan: dict) -> nn.Module:
-    mesh = init_device_mesh(current_device().type, (N,))
-    return parallelize_module(make_model().to(current_device()), mesh, plan)
-
-
-# %%
-# It has to match one plain process. The model has :math:`L` blocks and :math:`W` bytes of weights,
-# and the activations that enter a block take :math:`A` bytes.
-
-L, WIDTH, BATCH, TOKENS = 2, 64, 4, 32
-inputs, targets = (batches[0] for batches in tiny.text_batches(1, BATCH, TOKENS))
-
-
-def make_model() -> tiny.Transformer:
-    torch.manual_seed(0)
-    return tiny.Transformer(width=WIDTH, depth=L, heads=4, length=TOKENS)
-
-
-plain = make_model()
-plain_loss = tiny.loss(plain(inputs), targets)
-plain_loss.backward()
-plain_gradients = {name: p.grad for name, p in plain.named_parameters()}
-A, W = BATCH * TOKENS * WIDTH * 4, sum(p.nbytes for p in plain.parameters())
-print(f"A = {A:,} bytes, W = {W:,} bytes")
-
-# %%
-# Every rank takes the **same** batch. ``step`` runs both passes, compares the results, and notes
-# the bytes that the rank held. ``run`` launches it and counts the collectives.
-
-from collections import Counter
 from collections.abc import Callable
 
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import parallelize_module
 
-def local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x
+PLAN = examples.load("ladder/tensor_parallel.py").PLAN
+BATCH, TOKENS, WIDTH = 4, 32, 64
 
 
-def full(x: Tensor) -> Tensor:
-    return (x.full_tensor() if isinstance(x, DTensor) else x).cpu()
+def make_block() -> tuple[tiny.Block, Tensor]:
+    """A block and its input, the same on every rank."""
+    torch.manual_seed(0)
+    block, x = tiny.Block(WIDTH, heads=4), torch.randn(BATCH, TOKENS, WIDTH)
+    return block.to(current_device()), x.to(current_device()).requires_grad_()
 
 
-def step(model: nn.Module) -> dict[str, int]:
-    held = {"weights": sum(local(p).untyped_storage().nbytes() for p in model.parameters())}
-    block = model.blocks["0"]
-    block.mlp.up.register_forward_hook(lambda _, x, y: held.update(hidden=y.nbytes))
-    block.register_forward_hook(lambda _, x, y: held.update({"block output": y.nbytes}))
-    with span("forward"):
-        logits = model(inputs.to(current_device()))
-        loss = tiny.loss(logits, targets.to(current_device()))
-    with span("backward"):
-        loss.backward()
+def split(module: nn.Module, plan: dict) -> nn.Module:
+    return parallelize_module(module, init_device_mesh(current_device().type, (N,)), plan)
 
-    assert_close(full(loss), plain_loss)
-    for name, parameter in model.named_parameters():
-        wanted = plain_gradients[name]
-        for dim, size in enumerate(parameter.shape):
+
+def assert_same_gradients(module: nn.Module, plain: nn.Module) -> None:
+    for name, p in module.named_parameters():
+        got = p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad
+        wanted = plain.get_parameter(name).grad
+        for dim, size in enumerate(got.shape):
             if size < wanted.shape[dim]:  # A shard that was cut by hand.
                 wanted = wanted.chunk(N, dim)[dist.get_rank()]
-        assert_close(full(parameter.grad), wanted, rtol=1e-4, atol=1e-6)
-    return held | {"logits": local(logits).nbytes}
+        assert_close(got, wanted, rtol=1e-4, atol=1e-6)
 
 
-def run(version: Callable[[], dict[str, int]]) -> tuple[dict[str, int], Counter]:
-    with record() as timeline:
-        held = launch(version, world_size=N)[0]
-    print("The loss and all gradients equal those of one process.")
-    calls: Counter = Counter()
-    for phase in ("forward", "backward"):
-        here = Counter((c.name, c.bytes) for c in timeline.collectives(rank=0, during=phase))
-        for (name, size), count in sorted(here.items()):
-            print(f"{phase:>8}: {count} x {name} of {size:,} bytes")
-        calls += here
-    return held, calls
+def count(split_block: Callable[[tiny.Block], object]) -> list[int]:
+    (block, x), (plain, plain_x) = make_block(), make_block()
+    split_block(block)
+    with CommDebugMode() as forward:
+        loss = block(x).square().mean()
+    with CommDebugMode() as backward:
+        loss.backward()
+
+    (plain_loss := plain(plain_x).square().mean()).backward()
+    assert_close((loss, x.grad), (plain_loss, plain_x.grad), rtol=1e-4, atol=1e-8)
+    assert_same_gradients(block, plain)
+    if dist.get_rank() == 0:
+        for name, mode in [("forward", forward), ("backward", backward)]:
+            print(f"{name}:", {str(call): n for call, n in mode.get_comm_counts().items()})
+    return [forward.get_total_counts(), backward.get_total_counts()]
 
 
-held, calls = run(lambda: step(split_by_plan(first_plan)))
-in_matrices = sum(p.nbytes for p in plain.blocks.parameters() if p.ndim == 2)
-assert held["weights"] == in_matrices / N + (W - in_matrices)
-assert held["hidden"] == 4 * A / N
-assert calls == {("all_reduce", A): 6 * L}
+assert launch(count, lambda block: split(block, PLAN), world_size=N)[0] == [2, 4]
 
 # %%
 # The all-reduces carry activations, never weights. Nor do the weights' gradients need one, as they
 # did under DDP. A shard has one owner, and the layers that we left whole see the same values on
 # every rank. (So any dropout outside the split layers must draw the same mask on all ranks.)
 #
-# .. note::
-#
-#    A name in the plan that matches nothing gives only a warning, and the layer stays whole. Layers
-#    outside the plan keep plain tensors, and an optimizer's ``foreach`` kernels, the default on
-#    GPUs, refuse a list that mixes those with DTensors. Put the two kinds in separate parameter
-#    groups, or pass ``foreach=False``.
-#
 # The same by hand
 # ----------------
-# Why six all-reduces for each block? Call a split attention or MLP a *region*. Autograd knows
-# nothing of ``dist.all_reduce``, so by hand we must supply the backward pass at both of its ends:
+# Two all-reduces going forward are the two sums, of attention and of the MLP. But why four going
+# back? Call a split attention or MLP a *region*. Autograd knows nothing of ``dist.all_reduce``, so
+# by hand we must supply the backward pass at both of its ends:
 #
 # - **Leaving**, the terms are summed. The gradient of a sum goes unchanged to each term, and every
 #   rank has that gradient already. The backward pass has nothing to do.
@@ -203,87 +177,171 @@ assert calls == {("all_reduce", A): 6 * L}
 #   feeds every rank's columns, and a rank can compute only its own contribution to the gradient of
 #   ``x``. The backward pass must sum them.
 #
-# This is the scheme of `Megatron-LM <https://arxiv.org/abs/1909.08053>`_. Here it is as a file that
-# you can copy, with Megatron's names beside ours. Predict how many all-reduces a block now needs.
+# This is the scheme of `Megatron-LM <https://arxiv.org/abs/1909.08053>`_. The code below is from
+# ``examples/tensor_parallel.py``, a small library that you can copy. It is a different file from
+# the script above, ``examples/ladder/tensor_parallel.py``: to keep both in a folder, rename one.
 
-examples.show("tensor_parallel.py")
-
-# %%
-
-
-def split_by_hand() -> nn.Module:
-    split_region = examples.load("tensor_parallel.py").split_region  # Or import your own copy.
-    model = make_model().to(current_device())
-    for block in model.blocks.values():
-        split_region(block.attention, columns=["query", "key", "value"], rows=["out"])
-        split_region(block.mlp, columns=["up"], rows=["down"])
-    return model
-
-
-assert run(lambda: step(split_by_hand())) == (held, {("all_reduce", A): 4 * L})
+examples.show("tensor_parallel.py", "summed", "Enter", "Leave")
 
 # %%
-# Four: one for each region, in each direction. Our plan was right but wasteful. Each
+# Its ``split_region`` puts one ``Enter`` before a region, and replaces the named layers by this
+# rank's columns or rows. A layer of rows ends with ``Leave``.
+
+megatron = examples.load("tensor_parallel.py")  # The library. Or import your own copy.
+
+
+def split_by_hand(block: tiny.Block) -> None:
+    megatron.split_region(block.attention, columns=["query", "key", "value"], rows=["out"])
+    megatron.split_region(block.mlp, columns=["up"], rows=["down"])
+
+
+assert launch(count, split_by_hand, world_size=N)[0] == [2, 2]
+
+# %%
+# That is one for each region, in each direction. The script's plan is right but wasteful. Each
 # ``ColwiseParallel`` makes its own DTensor of its input, which is its own ``Enter``, so the
-# gradients from query, key and value cross the network one by one. The cure is to make that DTensor
-# once, at the entrance to attention. The arguments that end in ``layouts`` take placements.
+# gradients from query, key and value cross the network one by one. The cure is one more entry in
+# the plan, which makes that DTensor once, at the entrance to attention. The arguments that end in
+# ``layouts`` take placements.
 
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import PrepareModuleInput
 
 enter_once = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
-tensor_plan = first_plan | {"blocks.*.attention": enter_once}
+better_plan = PLAN | {"attention": enter_once}
 
-assert run(lambda: step(split_by_plan(tensor_plan))) == (held, {("all_reduce", A): 4 * L})
+assert launch(count, lambda block: split(block, better_plan), world_size=N)[0] == [2, 2]
 
 # %%
 # Two silent mistakes
 # -------------------
 # ``Enter`` does nothing in the forward pass, so it is easy to leave out. The other mistake is a
-# habit from data parallelism: to give each rank its own batch. Predict which changes the loss.
+# habit from data parallelism: to give each rank its own batch. Predict which changes the output.
 
 
-def make_mistake(mistake: str) -> tuple[Tensor, Tensor]:
+def make_mistake(mistake: str) -> tuple[bool, Tensor]:
+    (block, x), (plain, _) = make_block(), make_block()
     if mistake == "no Enter":
-        ours = examples.load("tensor_parallel.py")
-        model, x = make_model().to(current_device()), inputs
-        mlp = model.blocks["0"].mlp
-        mlp.up, mlp.down = ours.ColumnLinear(mlp.up), ours.RowLinear(mlp.down)
+        mlp = block.mlp
+        mlp.up, mlp.down = megatron.ColumnLinear(mlp.up), megatron.RowLinear(mlp.down)
     else:
-        model, x = split_by_hand(), inputs.roll(dist.get_rank(), dims=0)  # Rank 0's is unchanged.
-    loss = tiny.loss(model(x.to(current_device())), targets.to(current_device()))
-    loss.backward()
-    return loss.detach(), model.embed.tokens.weight.grad
+        split(block, PLAN)
+        x = x.roll(dist.get_rank(), dims=0)
+    out = block(x)
+    out.square().mean().backward()
+    return torch.allclose(out, plain(x), atol=1e-5), block.attention_norm.weight.grad
 
 
 for mistake in ("no Enter", "own batches"):
-    (loss, gradient), (_, other_ranks) = launch(make_mistake, mistake, world_size=N)[:2]
-    assert not torch.allclose(gradient, plain_gradients["embed.tokens.weight"], atol=1e-6)
+    (right, gradient), (_, other_ranks) = launch(make_mistake, mistake, world_size=N)[:2]
+    assert right == (mistake == "no Enter")
     assert not torch.allclose(gradient, other_ranks, atol=1e-6)
-    right_loss = torch.allclose(loss, plain_loss, rtol=1e-6)
-    assert right_loss == (mistake == "no Enter")
-    print(f"{mistake}: {'the right' if right_loss else 'a wrong'} loss, and a wrong gradient")
+    print(f"{mistake}: {'the right' if right else 'a wrong'} output, and gradients that disagree")
 
 # %%
 # Neither raises an error. Without ``Enter`` the first loss is even correct, which is why a test
-# must compare gradients. With a batch for each rank, ``Leave`` adds up terms that belong to
-# different texts. In both cases the ranks disagree about the embedding's gradient, and their copies
-# of it would drift apart. Ranks that share layers must share data: with several such groups, give
-# the sampler the group's index in place of the rank, as :lesson:`putting_it_together` shows.
+# must compare gradients. With a batch for each rank, the sum adds up terms that belong to different
+# texts. In both cases the ranks disagree about the gradient of a layer that both hold whole, and
+# their copies of it would drift apart. Ranks that share layers must share data, which is why the
+# script tells its sampler that there is one replica. With several such groups, give the sampler the
+# group's index in place of the rank, as :lesson:`putting_it_together` shows.
 #
-# Sequence parallelism
-# --------------------
+# .. note::
+#
+#    A name in the plan that matches nothing gives only a warning, and the layer stays whole. Layers
+#    outside the plan keep plain tensors, and an optimizer's ``foreach`` kernels, the default on
+#    GPUs, refuse a list that mixes those with DTensors. Pass ``foreach=False``, as the script does,
+#    or put the two kinds in separate parameter groups.
+#
+# When to choose it
+# -----------------
+# Say that a model has :math:`L` blocks, and that the activations which enter one take :math:`A`
+# bytes. A step then has :math:`4L` all-reduces of :math:`A`. In each, a rank sends
+# :math:`2(N-1)/N` of the tensor (:lesson:`ring_all_reduce`), which comes to :math:`8LA(N-1)/N`
+# bytes. With 32 blocks of width 4,096 and 8,192 tokens in ``bfloat16``, :math:`A` is 67 MB, and
+# each of eight ranks sends 15 GB in a step. That grows with the batch, and doesn't fall as ranks
+# are added, while each rank's arithmetic does. It is also hard to hide: unlike under DDP, the very
+# next operation needs the result.
+#
+# So tensor parallelism is usually kept to the devices of one machine, as the last dimension of a
+# mesh, with data parallelism across machines. Choose it when a layer or its activations don't fit
+# on a device, or when you have more devices than the global batch can be divided among. If sharding
+# the weights alone is enough, prefer :lesson:`FSDP <fsdp>`.
+#
+# Next, :lesson:`pipeline_parallel` cuts the model between its layers, for slower networks.
+#
+# In depth: sequence parallelism
+# ------------------------------
+# Two additions split most of what is left. They reach beyond the blocks, so we turn to a whole
+# model, with :math:`W` bytes of weights. In a plan's names, ``*`` matches any text within one
+# level. ``CommDebugMode`` counts calls but not their bytes, so here the course's ``record`` takes
+# its place. First, the plan that we have.
+
+from collections import Counter
+
+L = 2
+A = BATCH * TOKENS * WIDTH * 4  # bytes
+(inputs,), (targets,) = tiny.text_batches(1, BATCH, TOKENS)
+
+
+def make_model() -> tiny.Transformer:
+    torch.manual_seed(0)
+    return tiny.Transformer(WIDTH, depth=L, length=TOKENS)
+
+
+def local(x: Tensor) -> Tensor:
+    return x.to_local() if isinstance(x, DTensor) else x
+
+
+def measure(plan: dict) -> tuple[dict[str, int], Counter]:
+    """The bytes that a rank holds, and its collectives by name and size."""
+    device = current_device()
+    model, plain = split(make_model().to(device), plan), make_model().to(device)
+    x, y = inputs.to(device), targets.to(device)
+    held = {"weights": sum(local(p).untyped_storage().nbytes() for p in model.parameters())}
+    block = model.blocks["0"]
+    block.mlp.up.register_forward_hook(lambda _, x, y: held.update(hidden=y.nbytes))
+    block.register_forward_hook(lambda _, x, y: held.update({"block output": y.nbytes}))
+    with record() as timeline:
+        tiny.loss(logits := model(x), y).backward()
+
+    tiny.loss(plain(x), y).backward()
+    assert_same_gradients(model, plain)
+    calls = Counter((call.name, call.bytes) for call in timeline.collectives(rank=0))
+    if dist.get_rank() == 0:
+        for (name, size), number in sorted(calls.items()):
+            print(f"{number} x {name} of {size:,} bytes")
+    return held | {"logits": local(logits).nbytes}, calls
+
+
+print(f"A = {A:,} bytes")
+tensor_plan = {f"blocks.*.{name}": style for name, style in better_plan.items()}
+held, calls = launch(measure, tensor_plan, world_size=N)[0]
+
+W = sum(p.nbytes for p in make_model().parameters())
+in_matrices = sum(p.nbytes for p in make_model().blocks.parameters() if p.ndim == 2)
+assert held["weights"] == in_matrices / N + (W - in_matrices)
+assert held["hidden"] == 4 * A / N
+assert calls == {("all_reduce", A): 4 * L}
+
+# %%
 # Between the split regions, every rank still holds all :math:`A` bytes, and runs the same LayerNorm
 # and the same residual addition on them. Those treat each token separately, so each rank could take
 # a share of the tokens. That is *sequence parallelism*: outside the regions, the placement is
-# ``Shard(1)`` in place of ``Replicate()``.
-# Entering a region then takes an all-gather, and leaving it a reduce-scatter. Predict what this
-# does to a block's traffic.
+# ``Shard(1)`` in place of ``Replicate()``. Entering a region then takes an all-gather, and leaving
+# it a reduce-scatter. Predict what this does to a block's traffic.
 
-from torch.distributed.tensor.parallel import PrepareModuleOutput, SequenceParallel
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+)
 
 by_tokens = Shard(1)  # of (batch, tokens, width)
 gather_tokens = PrepareModuleInput(input_layouts=by_tokens, desired_input_layouts=Replicate())
-sequence_plan = first_plan | {
+sequence_plan = tensor_plan | {
     "embed": PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=by_tokens),
     "blocks.*.*_norm": SequenceParallel(),
     "blocks.*.attention": gather_tokens,
@@ -298,7 +356,7 @@ LOGITS = BATCH * TOKENS * tiny.VOCABULARY * 4  # bytes
 in_blocks = Counter({("all_gather", A): 4 * L, ("reduce_scatter", A): 4 * L})
 at_the_ends = Counter({("all_gather", A): 2, ("reduce_scatter", A): 1})
 
-with_sequence, calls = run(lambda: step(split_by_plan(sequence_plan)))
+with_sequence, calls = launch(measure, sequence_plan, world_size=N)[0]
 assert calls == in_blocks + at_the_ends + Counter({("all_gather", LOGITS): 1})
 assert with_sequence["block output"] == A / N
 
@@ -312,8 +370,8 @@ assert with_sequence["block output"] == A / N
 # is a ``Partial`` DTensor. A small all-reduce settles it when it is used, as ``full_tensor`` did
 # here. Code that reads such a gradient through ``to_local`` gets just one term.
 #
-# Loss parallelism
-# ----------------
+# In depth: loss parallelism
+# --------------------------
 # The largest call above gathers the logits, which have a score for every entry of the vocabulary at
 # every position. Real vocabularies are tens of times the model's width, so this is often the
 # largest activation of all. Yet cross-entropy needs only three numbers for each token: the largest
@@ -328,15 +386,15 @@ loss_plan = sequence_plan | {
 }
 
 
-def step_with_split_loss() -> dict[str, int]:
+def with_split_loss() -> tuple[dict[str, int], Counter]:
     with loss_parallel():
-        return step(split_by_plan(loss_plan))
+        return measure(loss_plan)
 
 
-with_loss, calls = run(step_with_split_loss)
+with_loss, calls = launch(with_split_loss, world_size=N)[0]
 assert calls == in_blocks + at_the_ends + Counter({("all_reduce", BATCH * TOKENS * 4): 3})
 assert with_loss == with_sequence | {"logits": LOGITS / N}
-assert with_loss["weights"] == held["weights"] - plain.head.weight.nbytes * (N - 1) / N
+assert with_loss["weights"] == held["weights"] - make_model().head.weight.nbytes * (N - 1) / N
 
 # %%
 
@@ -352,21 +410,6 @@ figures.show_bars(
 )
 
 # %%
-# When to choose it
-# -----------------
-# In an all-reduce a rank sends :math:`2(N-1)/N` of the tensor (:lesson:`ring_all_reduce`), so the
-# :math:`4L` of them come to :math:`8LA(N-1)/N` bytes. With 32 blocks of width 4,096 and 8,192
-# tokens in ``bfloat16``, :math:`A` is 67 MB, and each of eight ranks sends 15 GB in a step. That
-# grows with the batch, and doesn't fall as ranks are added, while each rank's arithmetic does. It
-# is also hard to hide: unlike under DDP, the very next operation needs the result.
-#
-# So tensor parallelism is usually kept to the devices of one machine, as the last dimension of a
-# mesh, with data parallelism across machines. Choose it when a layer or its activations don't fit
-# on a device, or when you have more devices than the global batch can be divided among. If sharding
-# the weights alone is enough, prefer :lesson:`FSDP <fsdp>`.
-#
-# Next, :lesson:`pipeline_parallel` cuts the model between its layers, for slower networks.
-#
 # Exercise
 # --------
 # Write the entrance that sequence parallelism needs, without DTensor. Each rank has some of the
@@ -375,8 +418,6 @@ figures.show_bars(
 # ``gather_from_sequence_parallel_region``.
 
 from typing import Any
-
-from everyrank import check
 
 
 class GatherTokens(torch.autograd.Function):
