@@ -6,148 +6,78 @@ Give each rank a few consecutive layers, and the ranks need only pass activation
 neighbours, which even a slow network can carry. But a layer can't start until the one before it
 has finished. How do you keep the ranks from waiting for each other?
 
-You will run four of PyTorch's schedules, build one from ``send`` and ``recv``, and compute how much
-time each leaves idle. Read :lesson:`collectives` and :lesson:`batch_size` first, and
-:lesson:`fsdp`, which introduces the model.
+You will train with one of PyTorch's schedules, build another from ``send`` and ``recv``, and
+compute how much time four of them leave idle. Read :lesson:`collectives` and :lesson:`batch_size`
+first, and :lesson:`fsdp`, which introduces the model.
 """
 
 # %%
-# Cut the model into stages
-# -------------------------
-# A *stage* is a run of consecutive layers. We cut a transformer of :math:`L` blocks into a stage
-# for each of :math:`N` ranks. The first also gets the embeddings, and the last the output layer.
-# The simplest way is to build the whole model and delete the rest, since every parameter then keeps
-# its name. (Build a large model on the ``meta`` device, as in :lesson:`fsdp`, and allocate only
-# what is left.) One process gives the loss and the gradients to reproduce.
+# The difference from DDP
+# -----------------------
+# A *stage* is a run of consecutive layers, and each rank keeps one. To keep several stages busy,
+# the batch is split into *micro-batches*. The order in which a rank works on them is its
+# *schedule*.
 
-import weakref
-from fractions import Fraction
-from typing import Any, NamedTuple
+from everyrank import examples
+
+examples.show("ladder/pipeline_parallel.py", since="ladder/ddp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 pipeline_parallel.py")
+
+# %%
+# The losses are those of one device, to within their last digit.
 
 import torch
+from torch.testing import assert_close
+
+one_device = examples.run("python one_device.py")
+assert_close(examples.losses(output), examples.losses(one_device), rtol=0, atol=2e-4)
+
+# %%
+# - ``keep_stage`` deletes the other stages' layers, so every parameter keeps its name. (Build a
+#   large model on the ``meta`` device, as in :lesson:`fsdp`, and allocate only what is left.)
+# - A ``PipelineStage`` wraps the module, and owns the buffers that receive from its neighbours.
+# - ``schedule.step`` takes the place of both passes. It splits the batch, runs every micro-batch
+#   forward and backward, and divides the gradients by their number. Each rank then steps an
+#   optimizer of its own.
+# - The first stage needs the inputs and the last the targets, so all ranks load the same batch. By
+#   default the last would also keep all the logits, to return them.
+#
+# GPipe by hand
+# -------------
+# Autograd stops at the edge of a process, so a pipeline carries the chain rule across itself. A
+# stage marks the activation that it receives as needing a gradient. After its backward pass it
+# sends that gradient back, and the stage before passes it to ``backward``. The simplest schedule,
+# *GPipe*, runs all forward passes and then all backward passes. Here it is for :math:`L` blocks on
+# :math:`N` ranks, with :math:`M` micro-batches. ``span`` marks each piece of work on a timeline:
+# ``forward 2 5`` is the forward pass of stage 2 on micro-batch 5.
+#
+# We assume that no weight is tied across stages, which the exercise mends, and that the first stage
+# has something to train. The receiver must also know each shape. PyTorch finds the shapes with a
+# trial pass in the first ``step``, and every later batch must have the same ones.
+
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import pipelining
-from torch.testing import assert_close
 
 from everyrank import Timeline, check, current_device, figures, launch, record, span, tiny
 
 N, L, M, WIDTH = 4, 8, 8, 32
 (inputs,), (targets,) = tiny.text_batches(steps=1, batch_size=16, length=32)
 Result = tuple[list[Tensor], dict[str, Tensor]]  # A rank's losses, if any, and its gradients.
+keep_stage = examples.load("ladder/pipeline_parallel.py").keep_stage
 
 
 def make_stage(index: int, stages: int) -> tiny.Transformer:
     torch.manual_seed(0)
     model = tiny.Transformer(WIDTH, depth=L, length=32)
-    for name in list(model.blocks):
-        if int(name) * stages // L != index:
-            del model.blocks[name]
-    if index > 0:
-        model.embed = nn.Identity()
-    if index < stages - 1:
-        model.norm, model.head = nn.Identity(), nn.Identity()
+    keep_stage(model, index, stages)
     return model
 
 
 def gradients(*models: nn.Module) -> dict[str, Tensor]:
     return {name: p.grad for model in models for name, p in model.named_parameters()}
-
-
-whole = make_stage(0, stages=1)
-reference_loss = tiny.loss(whole(inputs), targets)
-reference_loss.backward()
-
-
-def assert_like_one_process(results: list[Result]) -> None:
-    assert_close(torch.stack(results[-1][0]).mean(), reference_loss.detach())
-    assert_close({name: g for _, mine in results for name, g in mine.items()}, gradients(whole))
-
-
-# %%
-# PyTorch's schedules
-# -------------------
-# To keep several stages busy, split the batch into :math:`M` *micro-batches*. The order in which a
-# rank works on them is called a *schedule*. We run four.
-#
-# GPipe
-#    All forward passes, then all backward passes.
-#
-# 1F1B
-#    "One forward, one backward": once the pipeline is full, a rank alternates the two.
-#
-# Interleaved 1F1B
-#    Each rank has :math:`V` smaller stages, dealt out like cards. Here rank 0 has stages 0 and 4.
-#
-# Zero bubble
-#    Interleaved too, and a backward pass is split in two. The gradient of the input is what the
-#    stage before is waiting for. The gradient of the weights can fill a gap later.
-#
-# A ``PipelineStage`` wraps your module and owns its buffers, and a schedule drives the stages of
-# one rank. One call of ``step`` splits the batch, runs every pass, and divides the gradients by
-# :math:`M`. In training, each rank would then step an optimizer of its own.
-
-SCHEDULES = {  # The class, and V.
-    "GPipe": (pipelining.ScheduleGPipe, 1),
-    "1F1B": (pipelining.Schedule1F1B, 1),
-    "Interleaved 1F1B": (pipelining.ScheduleInterleaved1F1B, 2),
-    "Zero bubble": (pipelining.ScheduleInterleavedZeroBubble, 2),
-}
-
-
-def one_step(name: str, stage_class: type = pipelining.PipelineStage) -> Result:
-    rank, device = dist.get_rank(), current_device()
-    schedule_class, V = SCHEDULES[name]
-    models = {index: make_stage(index, N * V).to(device) for index in range(rank, N * V, N)}
-    stages = [stage_class(model, index, N * V, device) for index, model in models.items()]
-    schedule = schedule_class(stages if V > 1 else stages[0], M, loss_fn=tiny.loss)
-
-    losses: list[Tensor] = []
-    if rank == 0:
-        schedule.step(inputs.to(device))
-    elif rank == N - 1:  # By default it would also keep, and return, all the logits.
-        schedule.step(target=targets.to(device), losses=losses, return_outputs=False)
-    else:
-        schedule.step()
-    return [loss.detach() for loss in losses], gradients(*models.values())
-
-
-# %%
-# Your own code uses ``PipelineStage`` as it is. Our subclass marks each piece of work on the
-# timeline: ``forward 2 5`` is the forward pass of stage 2 on micro-batch 5.
-
-
-class MarkedStage(pipelining.PipelineStage):
-    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with span(f"forward {self.stage_index} {args[0]}"):
-            return super().forward_one_chunk(*args, **kwargs)
-
-    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-        kind = "backward" if kwargs.get("full_backward", True) else "input"
-        with span(f"{kind} {self.stage_index} {args[0]}"):
-            super().backward_one_chunk(*args, **kwargs)
-
-    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-        with span(f"weights {self.stage_index} {args[0]}"):
-            super().backward_weight_one_chunk(*args, **kwargs)
-
-
-timelines: dict[str, Timeline] = {}
-for name in SCHEDULES:
-    with record() as timelines[name]:
-        assert_like_one_process(launch(one_step, name, MarkedStage, world_size=N))
-print("Every schedule gives the loss and the gradients of one process.")
-
-# %%
-# GPipe by hand
-# -------------
-# Autograd stops at the edge of a process, so a pipeline carries the chain rule across itself. A
-# stage marks the activation that it receives as needing a gradient. After its backward pass it
-# sends that gradient back, and the stage before passes it to ``backward``.
-#
-# We assume that no weight is tied across stages, which the exercise mends, and that the first stage
-# has something to train. The receiver must also know each shape. PyTorch finds the shapes with a
-# trial pass in the first ``step``, and every later batch must have the same ones.
 
 
 def by_hand(M: int) -> Result:
@@ -179,6 +109,20 @@ def by_hand(M: int) -> Result:
     return [out.detach() for _, out in kept if last], gradients(model)
 
 
+# %%
+# It must give the loss and the gradients of one process.
+
+whole = make_stage(0, stages=1)
+reference_loss = tiny.loss(whole(inputs), targets)
+reference_loss.backward()
+
+
+def assert_like_one_process(results: list[Result]) -> None:
+    assert_close(torch.stack(results[-1][0]).mean(), reference_loss.detach())
+    assert_close({name: g for _, mine in results for name, g in mine.items()}, gradients(whole))
+
+
+timelines: dict[str, Timeline] = {}
 for count in (1, M):
     with record() as timelines[f"by hand, M = {count}"]:
         results = launch(by_hand, count, world_size=N)
@@ -207,6 +151,70 @@ for rank, (_, mine) in enumerate(results):
     print(f"rank {rank} holds {held / W:.2f}W, and sends {sum(sends) // A}A in {len(sends)} parts")
 
 # %%
+# PyTorch's schedules
+# -------------------
+# Besides GPipe, we run three that do the same work in another order.
+#
+# 1F1B
+#    "One forward, one backward": once the pipeline is full, a rank alternates the two. The script
+#    uses this one.
+#
+# Interleaved 1F1B
+#    Each rank has :math:`V` smaller stages, dealt out like cards. Here rank 0 has stages 0 and 4.
+#
+# Zero bubble
+#    Interleaved too, and a backward pass is split in two. The gradient of the input is what the
+#    stage before is waiting for. The gradient of the weights can fill a gap later.
+#
+# An interleaved schedule takes a list of a rank's stages. Our subclass of ``PipelineStage`` only
+# marks the work on the timeline, and your own code has no need of it.
+
+from typing import Any
+
+from torch.distributed import pipelining
+
+SCHEDULES = {  # The class, and V.
+    "GPipe": (pipelining.ScheduleGPipe, 1),
+    "1F1B": (pipelining.Schedule1F1B, 1),
+    "Interleaved 1F1B": (pipelining.ScheduleInterleaved1F1B, 2),
+    "Zero bubble": (pipelining.ScheduleInterleavedZeroBubble, 2),
+}
+
+
+def one_step(name: str, stage_class: type = pipelining.PipelineStage) -> Result:
+    rank, device = dist.get_rank(), current_device()
+    schedule_class, V = SCHEDULES[name]
+    models = {index: make_stage(index, N * V).to(device) for index in range(rank, N * V, N)}
+    stages = [stage_class(model, index, N * V, device) for index, model in models.items()]
+    schedule = schedule_class(stages if V > 1 else stages[0], M, loss_fn=tiny.loss)
+
+    losses: list[Tensor] = []
+    x = [inputs.to(device)] if rank == 0 else []
+    schedule.step(*x, target=targets.to(device), losses=losses, return_outputs=False)
+    return [loss.detach() for loss in losses], gradients(*models.values())
+
+
+class MarkedStage(pipelining.PipelineStage):
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with span(f"forward {self.stage_index} {args[0]}"):
+            return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+        kind = "backward" if kwargs.get("full_backward", True) else "input"
+        with span(f"{kind} {self.stage_index} {args[0]}"):
+            super().backward_one_chunk(*args, **kwargs)
+
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+        with span(f"weights {self.stage_index} {args[0]}"):
+            super().backward_weight_one_chunk(*args, **kwargs)
+
+
+for name in SCHEDULES:
+    with record() as timelines[name]:
+        assert_like_one_process(launch(one_step, name, MarkedStage, world_size=N))
+print("Every schedule gives the loss and the gradients of one process.")
+
+# %%
 # The bubble
 # ----------
 # With one micro-batch, only one rank works at a time. The share of a step that a rank spends idle
@@ -216,6 +224,9 @@ for rank, (_, mine) in enumerate(results):
 # *order* in which each rank did its work is exact. So we replay that order on an ideal machine,
 # where a forward pass takes one tick, a backward pass two, and a message none. A piece of work
 # starts once its rank is free and its input exists.
+
+from fractions import Fraction
+from typing import NamedTuple
 
 TICKS = {"forward": 1, "backward": 2, "input": 1, "weights": 1}
 
@@ -322,6 +333,8 @@ for name, (_, V) in SCHEDULES.items():
 # picture to predict how many rank :math:`r` holds under 1F1B. To check, we keep a weak reference to
 # every tensor that autograd saves, and after each forward pass add up those that are still alive.
 
+import weakref
+
 
 def saved_bytes(name: str) -> list[int]:
     alive: weakref.WeakSet[Tensor] = weakref.WeakSet()
@@ -386,6 +399,8 @@ print(f"Norm after clipping to 0.01: {together.norm():.3f}, or {alone.norm():.3f
 # ``loss_fn`` divide a sum by the whole batch's count, and pass ``scale_grads=False`` to the
 # schedule.
 #
+# When to choose it
+# -----------------
 # Try :lesson:`FSDP <fsdp>` first: it needs no cuts and no schedule. But its traffic is a multiple
 # of :math:`W`, so choose a pipeline when the model must span machines and the network between them
 # is the limit. It needs a batch large enough for several times :math:`N` micro-batches, each still
