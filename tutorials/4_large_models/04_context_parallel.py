@@ -6,36 +6,196 @@ Activations grow with the length of the text, and at some length a single exampl
 a device. You could give each rank a part of the text, but attention lets every token look at all
 those before it. How can a rank attend to tokens that it doesn't hold?
 
-You will write ring attention, the method behind PyTorch's ``context_parallel``, and show that it is
-exact. Then you will balance its work, and compare it with a method that needs only all-to-alls.
-Read :lesson:`ring_all_reduce` and :lesson:`tensor_parallel` first.
+You will train with a method that needs only all-to-alls, and then write ring attention, the method
+behind PyTorch's ``context_parallel``. Both are exact. Read :lesson:`ring_all_reduce` and
+:lesson:`tensor_parallel` first.
 """
 
 # %%
+# The difference from DDP
+# -----------------------
+# The text that a model reads is its *context*, and to divide it among the ranks is *context
+# parallelism*. Everything in a transformer but attention treats each token separately, and runs
+# unchanged on a part of the text. So the script keeps DDP, splits each passage in place of the
+# batch, and replaces attention.
+
+from everyrank import examples
+
+examples.show("ladder/context_parallel.py", since="ladder/ddp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 context_parallel.py")
+
+# %%
+# The losses are those of one device, to within their last digit.
+
+import torch
+from torch.testing import assert_close
+
+one_device = examples.run("python one_device.py")
+assert_close(examples.losses(output), examples.losses(one_device), rtol=0, atol=2e-4)
+
+# %%
+# Trade tokens for heads
+# ----------------------
+# Attention mixes tokens, but never heads. So the ranks can trade one split for the other. Before
+# attention, an all-to-all turns *some tokens of every head* into *every token of some heads*. Each
+# rank runs the ordinary kernel, and another all-to-all trades back. This is the method of
+# `DeepSpeed-Ulysses <https://arxiv.org/abs/2309.14509>`_. The backward pass of a trade is the
+# opposite trade.
+#
+# To see what it saves, we run one step on :math:`N` ranks, and add up what autograd keeps for the
+# backward pass. The model has :math:`L` blocks and :math:`W` bytes of weights, and the activations
+# that enter a block, for the whole text, take :math:`A` bytes. First, one plain process.
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from everyrank import Timeline, check, current_device, figures, launch, record, span, tiny
+
+N, L, WIDTH, HEADS, BATCH, TOKENS = 4, 2, 64, 4, 2, 64
+(inputs,), (targets,) = tiny.text_batches(1, BATCH, TOKENS)
+positions = torch.arange(TOKENS)
+
+
+def make_model() -> tiny.Transformer:
+    torch.manual_seed(0)
+    return tiny.Transformer(width=WIDTH, depth=L, heads=HEADS, length=TOKENS)
+
+
+def both_passes(model: tiny.Transformer, x: Tensor, y: Tensor, where: Tensor | None) -> dict:
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    kept = {}
+
+    def note(saved: Tensor) -> Tensor:
+        storage = saved.untyped_storage()
+        if saved.is_floating_point() and storage.data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return saved.detach()
+
+    with span("forward"), torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        logits = model(x, where)
+        loss = tiny.loss(logits, y)
+    with span("backward"):
+        loss.backward()
+    return {
+        "logits": logits.detach(),
+        "loss": loss.detach(),
+        "gradients": torch.cat([p.grad.flatten() for p in model.parameters()]),
+        "kept": sum(kept.values()),
+    }
+
+
+plain = both_passes(make_model(), inputs, targets, positions)
+A = BATCH * TOKENS * WIDTH * 4
+W = sum(p.nbytes for p in make_model().parameters())
+print(f"A = {A:,} bytes, W = {W:,} bytes")
+
+# %%
+# A *layout* says which positions each rank holds. In the script, they are a run of consecutive
+# tokens. A token's target is the next token, so make the targets *before* you split, or the last
+# token of each part loses its target. The weights are replicated, and each rank has the loss of
+# different tokens, so the gradients are averaged: by DDP in the script, and here by hand. A plain
+# average is right only if all ranks count equally many tokens. Ours also assumes that every
+# parameter gets a gradient.
+
+
+def step(layout: Tensor, attend: Callable, tell_positions: bool = True) -> dict:
+    device, mine = current_device(), layout[dist.get_rank()]
+    model = make_model().to(device)
+    for block in model.blocks.values():
+        block.attention.attend = attend
+    x, y = inputs[:, mine].to(device), targets[:, mine].to(device)
+    outcome = both_passes(model, x, y, mine.to(device) if tell_positions else None)
+    with span("average"):
+        dist.all_reduce(outcome["gradients"], dist.ReduceOp.AVG)
+    dist.all_reduce(outcome["loss"], dist.ReduceOp.AVG)
+    return outcome
+
+
+def prove(layout: Tensor, attend: Callable) -> tuple[int, Timeline]:
+    with record() as timeline:
+        outcomes = launch(step, layout, attend, world_size=N)
+    for mine, outcome in zip(layout, outcomes, strict=True):
+        assert_close(outcome["logits"], plain["logits"][:, mine])
+        assert_close(outcome["loss"], plain["loss"])
+        assert_close(outcome["gradients"], plain["gradients"], rtol=1e-4, atol=1e-6)
+    assert [call.bytes for call in timeline.collectives(rank=0, during="average")] == [W]
+    kept = max(outcome["kept"] for outcome in outcomes)
+    print("The logits, the loss and all gradients equal those of one process.")
+    return kept, timeline
+
+
+def ordinary(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+attend_by_heads = examples.load("ladder/context_parallel.py").attend_by_heads
+consecutive = positions.view(N, -1)
+kept, timeline = prove(consecutive, attend_by_heads)
+sizes = [call.bytes for call in timeline.collectives("all_to_all", rank=0)]
+assert sizes == [A // N] * (8 * L)
+
+# What a kernel keeps depends on the device, so compare with these ranks given the whole text each.
+# A trade copies attention's output, so that run does too.
+unsplit = launch(step, positions.expand(N, -1), lambda *qkv: ordinary(*qkv).clone(), world_size=N)
+assert abs(kept / (unsplit[0]["kept"] / N) - 1) < 0.01
+print(f"A rank keeps {kept / unsplit[0]['kept']:.0%} of the activations.")
+
+# %%
+# Four tensors of :math:`A/N` are traded in each pass, and one piece in :math:`N` stays where it is.
+# So a rank sends :math:`8A(N-1)/N^2` for each transformer block: :math:`1.5A` here, and less as
+# ranks are added.
+#
+# Two silent mistakes
+# -------------------
+# A model runs happily on a part of the text if its attention is left alone. It also runs if you
+# don't tell it the tokens' positions, and then every rank counts from zero. Suppose that you check
+# the outputs on rank 0. Predict which mistake you would catch.
+
+errors = {}
+for mistake, outcomes in {
+    "attention left alone": launch(step, consecutive, ordinary, world_size=N),
+    "positions not passed": launch(step, consecutive, attend_by_heads, False, world_size=N),
+}.items():
+    logits = torch.cat([outcome["logits"] for outcome in outcomes], dim=1)
+    errors[mistake] = (logits - plain["logits"]).abs().amax(dim=(0, 2))
+    assert errors[mistake][consecutive[0]].max() < 1e-4
+    assert errors[mistake][consecutive[1:]].min() > 1e-2
+
+# %%
+
+figures.show_curves(
+    errors,
+    xlabel=f"position in the text ({TOKENS // N} to a rank)",
+    ylabel="largest error in a logit",
+    title="Both mistakes leave rank 0's outputs correct",
+    alt="The error of the logits at each position, for two mistakes. In both it is zero on rank "
+    "0's quarter of the text, and above zero at every position on the other three ranks.",
+)
+
+# %%
+# Neither. Rank 0's tokens do start at zero, and have nothing earlier to attend to. Compare every
+# rank with one process.
+#
 # A softmax in instalments
 # ------------------------
-# The text that a model reads is its *context*, and to divide it among :math:`N` ranks is *context
-# parallelism*. Everything in a transformer but attention treats each token separately, and runs
-# unchanged on a part of the text. In attention, each token's *query* is scored against the *keys*
-# of the tokens that it may see, and the softmax of the scores weights their *values*. A *causal
-# mask* lets a token see only itself and those before it.
+# The trade has limits. The number of ranks must divide the number of heads, every rank talks to
+# every other, and attention can't begin until the trade is over. Ring attention has none of those,
+# but it must compute attention in pieces. In attention, each token's *query* is scored against the
+# *keys* of the tokens that it may see, and the softmax of the scores weights their *values*. A
+# *causal mask* lets a token see only itself and those before it.
 #
 # A softmax seems to need all its scores at once, but it can be built up from one block of keys at a
 # time. (A block of keys is those of some tokens, no relation of a transformer block.) This is the
 # *online softmax*. For each query, keep the largest score so far, the sum of the exponentials, and
 # the sum of the values weighted by them. The largest score is subtracted so that ``exp`` can't
 # overflow, and whenever it rises, both sums are scaled down to match.
-
-from collections.abc import Callable, Iterator
-from typing import Any
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.testing import assert_close
-
-from everyrank import current_device, figures, launch, record, span, tiny
 
 
 class OnlineSoftmax:
@@ -62,9 +222,6 @@ def visible(query_positions: Tensor, key_positions: Tensor) -> Tensor:
 def masked_scores(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
     return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~mask.to(q.device), -torch.inf)
 
-
-N, L, WIDTH, HEADS, BATCH, TOKENS = 4, 2, 64, 4, 2, 64  # N ranks, and a model of L blocks
-positions = torch.arange(TOKENS)
 
 torch.manual_seed(0)
 q, k, v = torch.randn(3, BATCH, HEADS, TOKENS, WIDTH // HEADS)
@@ -154,91 +311,12 @@ def ring(layout: Tensor) -> Callable[..., Tensor]:
 
 
 # %%
-# In a whole model
-# ----------------
-# We put this in place of the attention of the course's small transformer. It has :math:`L` blocks
-# and :math:`W` bytes of weights, and the activations that enter a block, for the whole text, take
-# :math:`A` bytes. ``both_passes`` also adds up what autograd keeps for the backward pass, which is
-# what we set out to shrink. First, one plain process.
+# It takes the trade's place in the same model. Predict what a rank sends in the forward pass of one
+# transformer block, as a multiple of :math:`A`.
 
-inputs, targets = (batches[0] for batches in tiny.text_batches(1, BATCH, TOKENS))
-
-
-def make_model() -> tiny.Transformer:
-    torch.manual_seed(0)
-    return tiny.Transformer(width=WIDTH, depth=L, heads=HEADS, length=TOKENS)
-
-
-def both_passes(model: tiny.Transformer, x: Tensor, y: Tensor, where: Tensor | None) -> dict:
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    kept = {}
-
-    def note(saved: Tensor) -> Tensor:
-        storage = saved.untyped_storage()
-        if saved.is_floating_point() and storage.data_ptr() not in weights:
-            kept[storage.data_ptr()] = storage.nbytes()
-        return saved.detach()
-
-    with span("forward"), torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        logits = model(x, where)
-        loss = tiny.loss(logits, y)
-    with span("backward"):
-        loss.backward()
-    return {
-        "logits": logits.detach(),
-        "loss": loss.detach(),
-        "gradients": torch.cat([p.grad.flatten() for p in model.parameters()]),
-        "kept": sum(kept.values()),
-    }
-
-
-plain = both_passes(make_model(), inputs, targets, positions)
-A = BATCH * TOKENS * WIDTH * 4
-W = sum(p.nbytes for p in make_model().parameters())
-print(f"A = {A:,} bytes, W = {W:,} bytes")
-
-# %%
-# A *layout* says which positions each rank holds. A token's target is the next token, so make the
-# targets *before* you split, or the last token of each part loses its target. The weights are
-# replicated, and each rank has the loss of different tokens, so the gradients are averaged as under
-# DDP. As there, a plain average is right only if all ranks count equally many tokens. Ours also
-# assumes that every parameter gets a gradient.
-
-
-def step(layout: Tensor, attend: Callable, tell_positions: bool = True) -> dict:
-    device, mine = current_device(), layout[dist.get_rank()]
-    model = make_model().to(device)
-    for block in model.blocks.values():
-        block.attention.attend = attend
-    x, y = inputs[:, mine].to(device), targets[:, mine].to(device)
-    outcome = both_passes(model, x, y, mine.to(device) if tell_positions else None)
-    with span("average"):
-        dist.all_reduce(outcome["gradients"], dist.ReduceOp.AVG)
-    dist.all_reduce(outcome["loss"], dist.ReduceOp.AVG)
-    return outcome
-
-
-def run(layout: Tensor, attend: Callable) -> tuple[int, Any]:
-    with record() as timeline:
-        outcomes = launch(step, layout, attend, world_size=N)
-    for mine, outcome in zip(layout, outcomes, strict=True):
-        assert_close(outcome["logits"], plain["logits"][:, mine])
-        assert_close(outcome["loss"], plain["loss"])
-        assert_close(outcome["gradients"], plain["gradients"], rtol=1e-4, atol=1e-6)
-    assert [call.bytes for call in timeline.collectives(rank=0, during="average")] == [W]
-    kept = max(outcome["kept"] for outcome in outcomes)
-    print("The logits, the loss and all gradients equal those of one process.")
-    print(f"A rank keeps {kept / plain['kept']:.0%} of its activations.")
-    return kept, timeline
-
-
-# %%
-# The obvious layout gives each rank one run of consecutive tokens. Predict what a rank sends in the
-# forward pass of one transformer block, as a multiple of :math:`A`.
-
-consecutive = positions.view(N, -1)
-kept, timeline = run(consecutive, ring(consecutive))
+kept, timeline = prove(consecutive, ring(consecutive))
 assert abs(kept / (plain["kept"] / N) - 1) < 0.01
+print(f"A rank keeps {kept / plain['kept']:.0%} of the activations.")
 
 for phase, hops in [("forward", N - 1), ("backward", 2 * N - 1)]:
     sizes = [call.bytes for call in timeline.collectives("send", rank=0, during=phase)]
@@ -249,78 +327,6 @@ for phase, hops in [("forward", N - 1), ("backward", 2 * N - 1)]:
 # A rank's keys and values come to :math:`2A/N`, and make :math:`N-1` hops. The backward pass
 # repeats those, and adds :math:`N` hops of gradients. That is :math:`3N-2` sends for each
 # transformer block: :math:`5A` on our four ranks, and less than :math:`6A` on any number.
-#
-# PyTorch's ``context_parallel``
-# ------------------------------
-# PyTorch has a prototype that does the ring's job with fused kernels. **The code in this section is
-# not run**, because it has no implementation for the CPU's attention kernel. The call follows the
-# source of PyTorch 2.14, and the API may change.
-#
-# .. code-block:: python
-#
-#    import torch.nn.functional as F
-#    from torch.distributed.device_mesh import init_device_mesh
-#    from torch.distributed.tensor.experimental import context_parallel
-#
-#    device = current_device()
-#    mesh = init_device_mesh(device.type, (N,))
-#    model = make_model().to(device)
-#    for block in model.blocks.values():
-#        block.attention.attend = lambda q, k, v: F.scaled_dot_product_attention(
-#            q, k, v, is_causal=True
-#        )
-#
-#    x, y, where = (whole.to(device, copy=True) for whole in (inputs, targets, positions))
-#    with context_parallel(mesh, buffers=[x, y, where], buffer_seq_dims=[1, 1, 0]):
-#        tiny.loss(model(x, where), y).backward()
-#    for p in model.parameters():
-#        dist.all_reduce(p.grad, dist.ReduceOp.AVG)
-#
-# - Every rank passes the whole text. The ``buffers`` are cut down in place, and restored on
-#   leaving. Anything that depends on position belongs in the list. If :math:`2N` divides the
-#   length, the layout is the zigzag that we come to below.
-# - It works by replacing the attribute ``F.scaled_dot_product_attention``. A model that imported
-#   the function by name, as ours did, would keep the original, so the code sets ``attend``.
-# - ``backward`` must be inside the block, and averaging the gradients is still your job, or that
-#   of DDP or FSDP.
-# - By default it fetches the keys and values with one all-gather, not hop by hop. That takes fewer
-#   calls, and room for all of one layer's keys and values.
-#
-# Two silent mistakes
-# -------------------
-# A model runs happily on a part of the text if its attention is left alone. It also runs if you
-# don't tell it the tokens' positions, and then every rank counts from zero. Suppose that you check
-# the outputs on rank 0. Predict which mistake you would catch.
-
-
-def ordinary(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q, k, v, is_causal=True)
-
-
-errors = {}
-for mistake, outcomes in {
-    "attention left alone": launch(step, consecutive, ordinary, world_size=N),
-    "positions not passed": launch(step, consecutive, ring(consecutive), False, world_size=N),
-}.items():
-    logits = torch.cat([outcome["logits"] for outcome in outcomes], dim=1)
-    errors[mistake] = (logits - plain["logits"]).abs().amax(dim=(0, 2))
-    assert errors[mistake][consecutive[0]].max() < 1e-4
-    assert errors[mistake][consecutive[1:]].min() > 1e-2
-
-# %%
-
-figures.show_curves(
-    errors,
-    xlabel=f"position in the text ({TOKENS // N} to a rank)",
-    ylabel="largest error in a logit",
-    title="Both mistakes leave rank 0's outputs correct",
-    alt="The error of the logits at each position, for two mistakes. In both it is zero on rank "
-    "0's quarter of the text, and above zero at every position on the other three ranks.",
-)
-
-# %%
-# Neither. Rank 0's tokens do start at zero, and have nothing earlier to attend to. Compare every
-# rank with one process.
 #
 # Balancing the causal mask
 # -------------------------
@@ -333,7 +339,7 @@ figures.show_curves(
 
 pieces = positions.view(2 * N, -1)
 zigzag = torch.cat([pieces[:N], pieces[N:].flip(0)], dim=1)
-run(zigzag, ring(zigzag))
+prove(zigzag, ring(zigzag))
 
 
 def work(layout: Tensor) -> Tensor:
@@ -372,56 +378,6 @@ figures.show(
 # These are counts, not times. Our code computes a whole block of scores and then masks it. To
 # collect the gain takes a kernel that skips the masked parts, as fused attention kernels do.
 #
-# The all-to-all alternative
-# --------------------------
-# Attention mixes tokens, but never heads. So the ranks can trade one split for the other. Before
-# attention, an all-to-all turns *some tokens of every head* into *every token of some heads*. Each
-# rank runs the ordinary kernel, and another all-to-all trades back. This is the method of
-# `DeepSpeed-Ulysses <https://arxiv.org/abs/2309.14509>`_. The backward pass of a trade is the
-# opposite trade.
-
-
-def trade(x: Tensor, split: int, join: int) -> Tensor:
-    outgoing = torch.stack(x.chunk(N, dim=split)).contiguous()  # outgoing[r] goes to rank r
-    incoming = torch.empty_like(outgoing)
-    dist.all_to_all_single(incoming, outgoing)
-    return torch.cat(incoming.unbind(), dim=join)
-
-
-class Trade(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, split: int, join: int) -> Tensor:
-        ctx.opposite = join, split
-        return trade(x, split, join)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return trade(gradient, *ctx.opposite), None, None
-
-
-def attend_by_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads, tokens = 1, 2  # dimensions
-    q, k, v = (Trade.apply(x, heads, tokens) for x in (q, k, v))
-    return Trade.apply(ordinary(q, k, v), tokens, heads)
-
-
-kept, timeline = run(consecutive, attend_by_heads)
-sizes = [call.bytes for call in timeline.collectives("all_to_all", rank=0)]
-assert sizes == [A // N] * (8 * L)
-
-# What a kernel keeps depends on the device, so compare with these ranks given the whole text each.
-# A trade copies attention's output, so that run does too.
-unsplit = launch(step, positions.expand(N, -1), lambda *qkv: ordinary(*qkv).clone(), world_size=N)
-assert abs(kept / (unsplit[0]["kept"] / N) - 1) < 0.01
-
-# %%
-# Four tensors of :math:`A/N` are traded in each pass, and one piece in :math:`N` stays where it is.
-# So a rank sends :math:`8A(N-1)/N^2` for each transformer block: :math:`1.5A` here, against the
-# ring's :math:`5A`, and less as ranks are added. The work is balanced too, since each rank has the
-# whole triangle for its heads. But the number of ranks must divide the number of heads, every rank
-# talks to every other, and attention can't begin until the trade is over. The ring has none of
-# those limits, and it narrows the gap in models with fewer heads of keys than of queries.
-#
 # When to choose it
 # -----------------
 # Choose context parallelism when the activations of one example don't fit, even with activation
@@ -430,18 +386,55 @@ assert abs(kept / (unsplit[0]["kept"] / N) - 1) < 0.01
 # combine it with :lesson:`FSDP <fsdp>`. The sequence parallelism of :lesson:`tensor_parallel` is
 # something else: it gathers all the tokens before each attention and MLP.
 #
-# Long texts suit the ring. The arithmetic of one step of the ring grows with the square of a rank's
-# tokens, and the transfer only in proportion, so with enough tokens the first hides the second.
+# Where its limits allow, the trade is the simpler method. It sent :math:`1.5A` against the ring's
+# :math:`5A`, and its work is balanced, since each rank has the whole triangle for its heads. The
+# ring narrows the gap in models with fewer heads of keys than of queries, and long texts suit it.
+# The arithmetic of one of its steps grows with the square of a rank's tokens, and the transfer only
+# in proportion, so with enough tokens the first hides the second.
 #
 # Next, :lesson:`compiled_collectives` shows what ``torch.compile`` does with communication.
+#
+# In depth: PyTorch's ``context_parallel``
+# ----------------------------------------
+# PyTorch has a prototype that does the ring's job with fused kernels. **The code in this section is
+# not run**, because it has no implementation for the CPU's attention kernel. The call follows the
+# source of PyTorch 2.14, and the API may change.
+#
+# .. code-block:: python
+#
+#    import torch.nn.functional as F
+#    from torch.distributed.device_mesh import init_device_mesh
+#    from torch.distributed.tensor.experimental import context_parallel
+#
+#    device = current_device()
+#    mesh = init_device_mesh(device.type, (N,))
+#    model = make_model().to(device)
+#    for block in model.blocks.values():
+#        block.attention.attend = lambda q, k, v: F.scaled_dot_product_attention(
+#            q, k, v, is_causal=True
+#        )
+#
+#    x, y, where = (whole.to(device, copy=True) for whole in (inputs, targets, positions))
+#    with context_parallel(mesh, buffers=[x, y, where], buffer_seq_dims=[1, 1, 0]):
+#        tiny.loss(model(x, where), y).backward()
+#    for p in model.parameters():
+#        dist.all_reduce(p.grad, dist.ReduceOp.AVG)
+#
+# - Every rank passes the whole text. The ``buffers`` are cut down in place, and restored on
+#   leaving. Anything that depends on position belongs in the list. If :math:`2N` divides the
+#   length, the layout is the zigzag.
+# - It works by replacing the attribute ``F.scaled_dot_product_attention``. A model that imported
+#   the function by name, as ours did, would keep the original, so the code sets ``attend``.
+# - ``backward`` must be inside the block, and averaging the gradients is still your job, or that
+#   of DDP or FSDP.
+# - By default it fetches the keys and values with one all-gather, not hop by hop. That takes fewer
+#   calls, and room for all of one layer's keys and values.
 #
 # Exercise
 # --------
 # When the model generates text, there is one new query, which every rank has, and a long past of
 # keys and values that is split among the ranks. Sending those round a ring would be a waste. Write
 # attention for this case without moving any key or value. The query may see them all.
-
-from everyrank import check
 
 
 def attend_to_past(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
