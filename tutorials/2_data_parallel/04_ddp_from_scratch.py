@@ -5,16 +5,32 @@ DDP from scratch
 A loop that averages the gradients after ``backward()`` gives the same weights as DDP. So what is
 the rest of DDP for, and why does it fail on a model that skips a layer?
 
-You will record what DDP sends, and then match it to the byte with *buckets* of gradients that
-travel while the backward pass runs. They explain DDP's rules. Read :lesson:`ddp_basics` and
+You will run that loop, and then match DDP to the byte with *buckets* of gradients that travel while
+the backward pass runs. They explain DDP's rules. Read :lesson:`ddp_basics` and
 :lesson:`collectives` first.
 """
 
 # %%
+# The script, without DDP
+# -----------------------
+# Two collectives replace the wrapper in the script of :lesson:`ddp_basics`. A broadcast gives every
+# rank the same weights, and averaging the gradients before each step keeps them the same.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_by_hand.py", since="ladder/ddp.py")
+
+# %%
+# It prints the losses of one device, as DDP does.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_by_hand.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+# %%
 # What DDP sends
 # --------------
-# The model has six equal layers, each with 1 MiB of weights and a small bias. One process, training
-# on whole batches, gives the weights to reproduce.
+# To see what the wrapper adds, take a model whose traffic is easy to read: six equal layers, each
+# with 1 MiB of weights and a small bias. One process gives the weights to reproduce.
 
 from collections.abc import Callable
 
@@ -91,10 +107,12 @@ sent_by_ddp = measure("DDP", real_ddp)
 # %%
 # One all-reduce for them all
 # ---------------------------
-# Twelve parameters went in three calls. Why not twelve, as in the loop of :lesson:`ddp_basics`?
-# Because each call pays a fixed *latency*, as :lesson:`ring_all_reduce` measured, even to move a
-# tiny bias, and a real model has hundreds of those. So copy the gradients into one flat tensor, and
-# pay once. Predict: does that send fewer bytes?
+# Twelve parameters went in three calls, where our script makes twelve. Each call pays a fixed
+# *latency*, as :lesson:`ring_all_reduce` measured, even to move a tiny bias, and a real model has
+# hundreds of those. So copy the gradients into one flat tensor, and pay once. Predict: does that
+# send fewer bytes than the script's functions do?
+
+script = examples.load("ladder/ddp_by_hand.py")
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -113,28 +131,20 @@ def unpack(flat: Tensor, parameters: list[nn.Parameter]) -> None:
         parameter.grad = piece.view_as(parameter)
 
 
-def make_replica() -> nn.Module:
+def all_reduce_flat(model: nn.Module) -> None:
+    flat = pack(trainable(model))
+    dist.all_reduce(flat)
+    unpack(flat, trainable(model))
+
+
+def by_hand(average: Callable[[nn.Module], None]) -> list[Tensor]:
     model = make_model(seed=dist.get_rank()).to(current_device())
-    for tensor in model.state_dict().values():  # These share their memory with the model.
-        dist.broadcast(tensor, src=0)
-    return model
+    script.broadcast_weights(model)
+    return train(model, lambda: average(model))
 
 
-def after_backward(together: bool) -> list[Tensor]:
-    model = make_replica()
-    groups = [trainable(model)] if together else [[p] for p in trainable(model)]
-
-    def average() -> None:
-        for group in groups:
-            flat = pack(group)
-            dist.all_reduce(flat)
-            unpack(flat, group)
-
-    return train(model, average)
-
-
-assert measure("Per parameter", lambda: after_backward(together=False)) == sizes
-assert measure("Flat", lambda: after_backward(together=True)) == [sum(sizes)]
+assert measure("Per parameter", lambda: by_hand(script.all_reduce_gradients)) == sizes
+assert measure("Flat", lambda: by_hand(all_reduce_flat)) == [sum(sizes)]
 
 # %%
 # Buckets that overlap the backward pass
@@ -182,7 +192,8 @@ class Buckets:
 
 
 def bucketed() -> list[Tensor]:
-    model = make_replica()
+    model = make_model(seed=dist.get_rank()).to(current_device())
+    script.broadcast_weights(model)
     return train(model, Buckets(model, cap_bytes=2 * MIB).finish)
 
 
@@ -347,8 +358,11 @@ print(f"One process's gradients, from a bucket of {bucket} bytes and {flags} byt
 # all-reduce counts the ranks that used each parameter, which is how DDP knows to leave ``c`` at
 # ``None``. The walk and that call are paid in every step, so leave the option off if you can.
 #
-# Buffers
-# -------
+# So DDP sends as many bytes as our script, in fewer calls and sooner. Next,
+# :lesson:`less_communication` is for when the bytes themselves are the problem.
+#
+# In depth: buffers
+# -----------------
 # A *buffer* is a tensor in the model's state that is not a parameter, such as BatchNorm's running
 # mean. Each rank updates its own, so averaging gradients doesn't keep buffers equal. DDP broadcasts
 # rank 0's at the start of a forward pass, unless you pass ``forward_sync_buffers=False`` (formerly
@@ -375,9 +389,6 @@ for sync, seen in [(True, [[0, 0, 0], [0, 0, 1]]), (False, [[0, 0, 0], [1, 1, 1]
 # :lesson:`silent_bugs` shows how to take statistics over all ranks. The broadcast also makes a
 # forward pass through DDP a collective, which every rank must run. DDP leaves it out when the
 # previous forward pass was under ``no_grad()`` or ``no_sync()``.
-#
-# So DDP sends as many bytes as the plain loop, in fewer calls and sooner. Next,
-# :lesson:`less_communication` is for when the bytes themselves are the problem.
 #
 # Exercise
 # --------
