@@ -1,6 +1,7 @@
 """How ``pytest --nbval notebooks`` compares a notebook's stored outputs with fresh ones."""
 
 import functools
+import os
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    os.environ.setdefault("EVERYRANK_CIFAR10", "generated")  # Or lessons would download it.
     config.option.nbval_current_env = True
     config.option.nbval_sanitize_with = str(Path(__file__).parent / "tools" / "sanitize.cfg")
     config.option.nbval_cell_timeout = 600

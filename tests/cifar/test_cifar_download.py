@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import socket
 import ssl
 import subprocess
 import sys
@@ -82,6 +83,38 @@ def test_downloads_at_once_make_one_request_and_lessons_find_the_result(serve):
         paths = set(pool.map(lambda _: download(), range(4)))
     assert len(paths) == 1 and server.requests == [FIRST]
     forms.assert_is_the_tiny_set(lesson_data())
+
+
+def test_a_lesson_downloads_once_with_a_bar_and_shares_the_images(serve, capsys):
+    server = serve("503", tables=True)
+    _download.SOURCES.reverse()
+    forms.assert_is_the_tiny_set(lesson_data())
+    said = capsys.readouterr()
+    assert not said.out and "Downloading CIFAR-10" in said.err and "test.parquet: 100%" in said.err
+    assert "EVERYRANK_CIFAR10" not in os.environ
+    lesson_data(share=True)
+    assert os.environ["EVERYRANK_CIFAR10"] == "cached"
+    forms.assert_is_the_tiny_set(lesson_data())
+    assert server.requests == ["/train.parquet", *TABLES] and not capsys.readouterr().err
+
+
+def test_a_lesson_that_is_told_to_generate_asks_no_host(serve, monkeypatch):
+    server = serve()
+    monkeypatch.setenv("EVERYRANK_CIFAR10", "generated")
+    assert lesson_data().generated and server.requests == []
+
+
+def test_offline_a_lesson_asks_each_host_once_and_says_what_it_uses(monkeypatch, capsys):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        home = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        sources = [(File(home + path, "md5", "0" * 32),) for path in (FIRST, SECOND)]
+        monkeypatch.setattr(_download, "SOURCES", sources)
+        assert lesson_data(share=True).generated
+    said = capsys.readouterr().err
+    assert said.count("can't be reached") == 2 and "try 1" not in said
+    assert said.splitlines()[-1].startswith("Using generated shapes, not CIFAR-10: could not")
+    assert os.environ["EVERYRANK_CIFAR10"] == "generated"
 
 
 def test_ranks_in_separate_processes_make_one_request(serve):
@@ -210,7 +243,8 @@ def test_lessons_do_not_wait_for_pooch_to_be_imported():
         "import sys; from everyrank.cifar import lesson_data; lesson_data(); "
         "assert 'pooch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    generated = os.environ | {"EVERYRANK_CIFAR10": "generated"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=generated)
 
 
 def test_what_a_killed_download_left_is_removed(serve, cache):

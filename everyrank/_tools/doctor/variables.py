@@ -29,7 +29,7 @@ def check_own(report: Report) -> None:
     except ValueError as error:
         report.problem("launch can't start ranks.", str(error), blocks=True)
     data = own.get("EVERYRANK_CIFAR10", "generated")
-    if data != "generated" and not os.access(os.path.expanduser(data), os.R_OK):
+    if data not in ("generated", "cached") and not os.access(os.path.expanduser(data), os.R_OK):
         report.problem(
             f"EVERYRANK_CIFAR10={data} doesn't exist or can't be read.",
             "Set it to an archive or a folder of CIFAR-10, or to `generated`, or unset it.",

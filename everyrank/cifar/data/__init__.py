@@ -5,15 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from .cache import cached, complete_entries
+from . import download
+from .cache import cache_dir, cached, complete_entries
 from .dataset import DataError, Dataset, digest
-from .download import downloaded
 from .files import locate
 from .formats import decode
 from .generated import generate
 
 _VARIABLE = "EVERYRANK_CIFAR10"
 _GENERATED = "generated"
+_CACHED = "cached"  # The same as no value, except that it tells a script to ask us.
 
 
 class _SeveralError(DataError):
@@ -36,7 +37,7 @@ def load_cifar10(path: str | os.PathLike[str], *, progress: bool = False) -> Dat
 def named_path() -> Path | None:
     """Where ``EVERYRANK_CIFAR10`` points, if it holds a path."""
     named = os.environ.get(_VARIABLE)
-    return Path(os.path.expanduser(named)) if named and named != _GENERATED else None
+    return Path(os.path.expanduser(named)) if named and named not in (_GENERATED, _CACHED) else None
 
 
 def find_cifar10(progress: bool = False) -> Dataset | None:
@@ -46,7 +47,7 @@ def find_cifar10(progress: bool = False) -> Dataset | None:
             return load_cifar10(named, progress=progress)
         except DataError as error:
             raise DataError(f"{error} (the path comes from {_VARIABLE})") from None
-    if copy := downloaded():
+    if copy := download.downloaded():
         return load_cifar10(copy, progress=progress)
     return _only_decoded(progress)
 
@@ -72,16 +73,37 @@ def _only_decoded(progress: bool) -> Dataset | None:
     return dataclasses.replace(data, source=f"{entry} (a decoded copy{origin})")
 
 
-def lesson_data() -> Dataset:
-    """Real CIFAR-10 if ``EVERYRANK_CIFAR10`` names it or the cache has it, else generated shapes.
+def lesson_data(*, share: bool = False) -> Dataset:
+    """CIFAR-10, from where ``EVERYRANK_CIFAR10`` points, from the cache, or else downloaded.
 
-    ``EVERYRANK_CIFAR10=generated`` always gives the shapes, and so does a cache with several
-    different data sets. Nothing is downloaded.
+    If it can't be downloaded, or the cache has several different data sets, a line says so and the
+    images are generated shapes. ``EVERYRANK_CIFAR10=generated`` always gives those.
+
+    With ``share``, an unset ``EVERYRANK_CIFAR10`` is set, so that the CIFAR-10 scripts which this
+    process starts take the same images and download none.
     """
-    if os.environ.get(_VARIABLE) == _GENERATED:
-        return generate()
+    data = generate() if os.environ.get(_VARIABLE) == _GENERATED else _real_if_possible()
+    if share and not os.environ.get(_VARIABLE):
+        os.environ[_VARIABLE] = _GENERATED if data.generated else _CACHED
+    return data
+
+
+def _real_if_possible() -> Dataset:
     try:
-        return find_cifar10() or generate()
+        if data := find_cifar10():
+            return data
     except _SeveralError as error:
         print(f"Using generated shapes, because {error}.", file=sys.stderr)
         return generate()
+    print(f"Downloading CIFAR-10, once, into {cache_dir()}", file=sys.stderr)
+    try:
+        copy = download.download(may_be_offline=True)
+    except DataError as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        print(
+            f"Using generated shapes, not CIFAR-10: {reason}. For the real images, start again "
+            f"when you are online, or set {_VARIABLE} to a copy.",
+            file=sys.stderr,
+        )
+        return generate()
+    return load_cifar10(copy, progress=True)

@@ -1,11 +1,13 @@
 """Labelled images in memory, whatever they were read from."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
@@ -35,6 +37,25 @@ class Dataset:
     classes: tuple[str, ...] = CLASSES
     generated: bool = False
     source: str | None = None
+
+    def with_transform(self, transform: Callable[[Image.Image], Any]) -> list[Any]:
+        """The two splits as data sets like torchvision's, whose items are a PIL image, put through
+        ``transform``, and its label."""
+        return [_Transformed(split, self.classes, transform) for split in (self.train, self.test)]
+
+
+class _Transformed(torch.utils.data.Dataset[tuple[Any, int]]):
+    def __init__(
+        self, split: Split, classes: tuple[str, ...], transform: Callable[[Image.Image], Any]
+    ) -> None:
+        self.pixels, self.labels = split.images.permute(0, 2, 3, 1).numpy(), split.labels.tolist()
+        self.classes, self.transform = classes, transform
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
 
 
 def normalize(images: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -59,6 +60,7 @@ SOURCES: tuple[Source, ...] = (
     (File(_TORONTO + "cifar-10-binary.tar.gz", "md5", "c32a1d4ab5d03f1284b67883e8d87530"),),
 )
 _PAUSES = (0.0, 2.0, 6.0)  # seconds before each attempt at one file
+_CONNECT_SECONDS = 10.0
 _STALL_SECONDS = 30.0
 _TRIAL_SECONDS = 20.0  # after which a transfer's speed is judged
 _SLOW_SECONDS = 900.0
@@ -75,12 +77,15 @@ def downloaded() -> Path | None:
     return next(map(_location, whole), None)
 
 
-def download() -> Path:
-    """The path of a verified copy, fetched at most once however many processes ask."""
+def download(may_be_offline: bool = False) -> Path:
+    """The path of a verified copy, fetched at most once however many processes ask.
+
+    With ``may_be_offline``, a host that gives no answer at all is not asked again.
+    """
     try:
         cache_dir().mkdir(parents=True, exist_ok=True)
         with FileLock(cache_dir() / "download.lock"):
-            return _download()
+            return _download(may_be_offline)
     except OSError as error:
         raise DataError(
             f"cannot write the cache {cache_dir()} ({error.strerror}): "
@@ -96,7 +101,7 @@ def _is_readable(source: Source) -> bool:
     return source[0].path.suffix != ".parquet" or has_pyarrow()
 
 
-def _download() -> Path:
+def _download(may_be_offline: bool) -> Path:
     for source in SOURCES:
         for file in source:
             remove_partials(file.path)
@@ -113,7 +118,8 @@ def _download() -> Path:
     while queue:
         source, patient = queue.pop(0)
         try:
-            if all(file.path.is_file() or _retry(file, patient, failures) for file in source):
+            missing = (file for file in source if not file.path.is_file())
+            if all(_retry(file, patient, may_be_offline, failures) for file in missing):
                 return _location(source)
         except _TooSlow as error:
             print(error, file=sys.stderr)
@@ -125,25 +131,31 @@ def _download() -> Path:
 
 
 def _set_aside_if_damaged(file: File) -> None:
-    import pooch  # Not at the top: lessons import this module, and never download.
+    import pooch  # Not at the top: lessons import this module, and seldom download.
 
     if file.path.is_file() and pooch.file_hash(str(file.path), file.algorithm) != file.checksum:
         file.path.replace(file.path.with_name(file.path.name + ".damaged"))
 
 
-def _retry(file: File, patient: bool, failures: dict[str, str]) -> bool:
+def _retry(file: File, patient: bool, may_be_offline: bool, failures: dict[str, str]) -> bool:
     for attempt, pause in enumerate(_PAUSES, 1):
         time.sleep(pause)
+        answers: list[int] = []
         try:
-            _fetch(file, patient)
+            _fetch(file, patient, answers)
             return True
         except (OSError, ValueError) as error:  # requests raises both kinds
             failures[file.url] = reason = str(error)
+            if may_be_offline and not answers:
+                host = urlsplit(file.url).netloc
+                print(f"{host} can't be reached ({type(error).__name__})", file=sys.stderr)
+                return False
             print(f"{file.url}, try {attempt} of {len(_PAUSES)}: {reason}", file=sys.stderr)
     return False
 
 
-def _fetch(file: File, patient: bool) -> None:
+def _fetch(file: File, patient: bool, answers: list[int]) -> None:
+    """Store a verified file, and add the status of each response to ``answers``."""
     import pooch
 
     # requests' own variables come first. Alone, it would ignore SSL_CERT_FILE and the system's.
@@ -155,9 +167,9 @@ def _fetch(file: File, patient: bool) -> None:
         pooch.HTTPDownloader(
             progress,
             chunk_size=1 << 13,
-            timeout=_STALL_SECONDS,
+            timeout=(_CONNECT_SECONDS, _STALL_SECONDS),
             headers={"Accept-Encoding": "identity"},
-            hooks={"response": _keep_packed},
+            hooks={"response": [_keep_packed, lambda got, **_: answers.append(got.status_code)]},
             verify=own or system.cafile or system.capath or True,
         )(file.url, stored, None)
         if (found := pooch.file_hash(stored.name, file.algorithm)) != file.checksum:
@@ -177,6 +189,10 @@ class _Progress(tqdm):
         super().__init__(desc=file.path.name, unit="B", unit_scale=True)
         self.url, self.stored, self.patient = file.url, stored, patient
         self.began = time.monotonic()
+
+    def close(self) -> None:
+        self.leave = self.n > 0  # A bar that never moved says nothing.
+        super().close()
 
     def __bool__(self) -> bool:
         return True  # pooch asks, and a bar of unknown length would say no

@@ -22,6 +22,12 @@ from .parts import refuse_parts
 ENGINES = {"torch": TorchEngine, "deepspeed": DeepSpeedEngine}
 
 
+class _Loader(DataLoader[Any]):
+    @property
+    def data_sampler(self) -> Any:
+        return self.sampler
+
+
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -42,6 +48,7 @@ def initialize(
 
     Returns ``(engine, optimizer, loader, lr_scheduler)``. The loader yields this rank's
     micro-batches of ``training_data``; call ``loader.sampler.set_epoch`` before each epoch.
+    As in DeepSpeed, that sampler is also ``loader.data_sampler``.
     """
     if model is None:
         raise TypeError("initialize() needs model=; its first positional argument is args")
@@ -74,5 +81,5 @@ def initialize(
     if training_data is not None:
         sampler: DistributedSampler[Any] = DistributedSampler(training_data)
         drop = source.values.get("dataloader_drop_last", False)
-        loader = DataLoader(training_data, source.micro_batch_size, sampler=sampler, drop_last=drop)
+        loader = _Loader(training_data, source.micro_batch_size, sampler=sampler, drop_last=drop)
     return made, made.optimizer, loader, made.lr_scheduler

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -33,7 +34,8 @@ class Engine(nn.Module, ABC):
 
     For every micro-batch, call the engine like the model, then :meth:`backward`, then
     :meth:`step`. ``module`` is the model itself, ``device`` is this rank's device, and
-    ``global_steps`` counts optimizer steps.
+    ``global_steps`` counts optimizer steps. ``global_rank`` and ``world_size`` are the group's.
+    ``local_rank`` is the device's index, or on the CPU, the rank's number on its machine.
 
     ``module.state_dict()`` is the whole model up to stage 2, on any rank. At stage 3, or with
     experts on several ranks, it raises: use :meth:`save_16bit_model` or :meth:`save_checkpoint`.
@@ -53,6 +55,9 @@ class Engine(nn.Module, ABC):
         super().__init__()
         self.module = module
         self.device = device
+        self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        on_this_machine = int(os.environ.get("LOCAL_RANK") or 0)
+        self.local_rank = on_this_machine if device.index is None else device.index
         self.micro_steps = self.global_steps = self._skipped = 0
         self._skips_in_a_row = 0
         self._hopeless: str | None = None  # why skipping more steps would not help
@@ -87,6 +92,14 @@ class Engine(nn.Module, ABC):
     def zero_optimization_stage(self) -> int:
         """The ZeRO stage, 0 to 3."""
         return self._config.stage
+
+    def fp16_enabled(self) -> bool:
+        """Whether the config asks for float16."""
+        return self._config.precision == "fp16"
+
+    def bfloat16_enabled(self) -> bool:
+        """Whether the config asks for bfloat16."""
+        return self._config.precision == "bf16"
 
     def get_lr(self) -> list[float]:
         """Each parameter group's learning rate for the coming optimizer step."""
