@@ -2,164 +2,100 @@
 Devices and ranks
 =================
 
-You have a script that says ``.cuda()`` on every other line, and it must run on your laptop today
-and on sixteen GPUs next week. Which device does each copy of it use, and how do the copies find
-each other?
+To use several devices, PyTorch runs several copies of your program. Which device does each copy
+use, and how do the copies find each other?
 
-Each copy chooses a device, binds to it, and connects to the others, and none of these steps has to
-name a vendor. You need to know PyTorch on one device, and nothing else. You don't need a GPU.
+You need to know PyTorch on one device, and nothing else. You don't need a GPU.
 """
 
 # %%
-# One program, several processes
-# ------------------------------
-# To use several devices, PyTorch runs several copies of your program, each a process with its own
-# memory and its own device. The number of copies is the *world size*. Each copy has a number, its
-# *rank*, counted from 0, and is itself called "a rank".
-#
-# ``launch`` is this course's way to start ranks from a script or a notebook. It starts
-# ``world_size`` processes, two by default, calls a function in each with any arguments that you
-# add, and returns a list of their results in rank order. ``current_device()``, also ours, is the
-# device that it chose for the rank: a GPU if there is one for each, and otherwise the CPU.
-# Everything under ``dist`` is PyTorch.
 
-import os
+from everyrank import examples
+
+examples.show("hello_ranks.py")
+
+# %%
+# ``torchrun``, which comes with PyTorch, starts three copies of it on this machine.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 3 hello_ranks.py")
+assert output.count(f"the sum is {1 + 2 + 3}") == 3
+
+# %%
+# The script names no hardware: ``device`` is a GPU if there is one for each copy, and otherwise the
+# CPU. If the command stalls in your terminal, the machine's name may not resolve: add
+# ``--local-addr 127.0.0.1`` after ``torchrun``. On Windows, type it under WSL.
+#
+# What a rank is
+# --------------
+# Each copy is a process, with its own memory and its own device. The number of copies is the
+# *world size*. Each has a number, its *rank*, counted from 0, and is itself called "a rank". Ranks
+# run the same code, and tell themselves apart by ``dist.get_rank()``. They share no variables, so
+# whatever one needs from another must be sent.
+#
+# Ranks that have connected to each other form a *process group*. A *collective* is an operation
+# that all ranks of a group call together. The script has two. *All-reduce* overwrites each rank's
+# tensor with the sum of all of them, and a *barrier* holds each rank until all have reached it.
+#
+# For small experiments, the course starts ranks without a file. ``launch`` starts ``world_size``
+# processes, two by default, calls a function in each, and returns their results in rank order. Each
+# gets its own copy of the function's arguments, and of the globals that it uses. Predict what these
+# ranks return, and what is in ``seen`` afterwards.
 
 import torch
 import torch.distributed as dist
 
-from everyrank import current_device, examples, figures, launch
+from everyrank import current_device, figures, launch
+
+seen: list[int] = []
 
 
-def introduce() -> tuple[int, str]:
-    return os.getpid(), f"rank {dist.get_rank()} of {dist.get_world_size()}, on {current_device()}"
+def sign_in() -> list[int]:
+    seen.append(dist.get_rank())
+    return seen
 
 
-process_ids, lines = zip(*launch(introduce, world_size=3), strict=True)
-assert len(set(process_ids)) == 3
-print(*lines, sep="\n")
-
-# %%
-# Three processes ran the same code, and told themselves apart by ``dist.get_rank()``. They share no
-# variables: each gets its own *copy* of the function's arguments and of the globals that it uses.
-# So whatever one rank needs from another must be sent.
-#
-# Ranks that have connected to each other form a *process group*. A *collective* is an operation
-# that all ranks of a group call together. The most used is *all-reduce*, which overwrites each
-# rank's tensor with the sum of all of them. Predict what each rank returns here.
-
-
-def add_up() -> int:
-    number = torch.tensor(dist.get_rank() + 1, device=current_device())
-    dist.all_reduce(number)
-    return int(number)
-
-
-sums = launch(add_up, world_size=3)
-assert sums == [1 + 2 + 3] * 3
-print(sums)
+on_ranks = launch(sign_in, world_size=3)
+assert on_ranks == [[0], [1], [2]] and seen == []
+print(f"on the ranks: {on_ranks}, here: {seen}")
 
 # %%
-# That is a distributed program. Before it ran, ``launch`` chose a device for each rank and
-# connected the ranks. Your own scripts must do both, and the rest of this lesson shows how.
+# Choose, bind, connect
+# ---------------------
+# A *launcher*, such as ``torchrun``, only starts the processes, and tells each who it is through
+# environment variables such as ``RANK`` and ``WORLD_SIZE``. The rest is the work of
+# ``init_distributed``, the script's one call that isn't PyTorch's. Written by hand, it is this:
+
+examples.show("hello_ddp.py", "setup")
+
+# %%
+# Choose a type of device
+# ~~~~~~~~~~~~~~~~~~~~~~~
+# An *accelerator* is a device that computes alongside the CPU, such as a GPU, and
+# ``torch.accelerator`` is ``torch.cuda`` without the vendor's name. ``setup`` takes the accelerator
+# if there is one for each of the ``LOCAL_WORLD_SIZE`` ranks on this machine, and PyTorch can move
+# its tensors between ranks. Otherwise the ranks share the CPU.
 #
-# What the build supports, and what the machine has
-# -------------------------------------------------
-# An *accelerator* is a device that computes alongside the CPU, such as a GPU. A *build* of PyTorch,
-# the package that you installed, is compiled for one type of accelerator or for none.
-# ``torch.accelerator`` is ``torch.cuda`` without the vendor's name: it talks to whichever type that
-# is. But a build's support doesn't mean that the machine has one.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - Build and machine
-#      - ``built``, below
-#      - ``usable``, below
-#    * - A CPU-only build, anywhere
-#      - ``None``
-#      - ``None``
-#    * - A CUDA build, with no GPU or no driver
-#      - ``cuda``
-#      - ``None``
-#    * - A CUDA build, with a GPU
-#      - ``cuda``
-#      - ``cuda``
-#
-# The middle row is common, since on Linux ``pip install torch`` gives you a CUDA build. This cell
-# checks the row that you are in. Print ``built`` and ``usable`` to see which it is.
+# Mind ``check_available=True``. Without it, ``current_accelerator`` describes the *build*, the
+# package that you installed, and not the machine. On Linux, ``pip install torch`` gives you a CUDA
+# build, which answers ``cuda`` even with no GPU or no driver. So the tempting
+# ``current_accelerator() or "cpu"`` works on a CPU-only build, works on a GPU, and crashes in
+# between, typically with ``Found no NVIDIA driver on your system``. Print these two to see which
+# case is yours.
 
 built = torch.accelerator.current_accelerator()
 usable = torch.accelerator.current_accelerator(check_available=True)
-
 assert usable == (built if torch.accelerator.is_available() else None)
-if built is not None and usable is None:
-    try:
-        torch.ones(1, device=built)
-    except RuntimeError:
-        pass  # On a CUDA build, typically "Found no NVIDIA driver on your system".
-    else:
-        raise AssertionError("a tensor was made on a device that isn't there")
 
 # %%
-# So the tempting ``device = current_accelerator() or "cpu"`` works on a CPU-only build, works on a
-# GPU, and crashes in between. Pass ``check_available=True``.
-#
-# The backend follows from the device
-# -----------------------------------
-# A *backend* is the library that moves a group's tensors between processes. Each type of device has
-# a default one: Gloo for the CPU, and NCCL for NVIDIA's GPUs.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - Hardware
-#      - Device type
-#      - Backend
-#    * - Any CPU
-#      - ``cpu``
-#      - ``gloo``
-#    * - NVIDIA's GPUs
-#      - ``cuda``
-#      - ``nccl``
-#    * - AMD's GPUs
-#      - ``cuda``, too
-#      - ``nccl``, which is then AMD's RCCL
-#    * - Intel's GPUs
-#      - ``xpu``
-#      - ``xccl``
-#    * - Apple's GPUs
-#      - ``mps``
-#      - No backend takes their tensors, so run groups on the CPU.
-#
-# Don't copy this table into your code. ``get_default_backend_for_device`` looks it up, and knows
-# the devices that plug-ins add as well. Only the last row needs care: for ``mps`` it answers
-# ``gloo``, which can't reduce a tensor that is there.
-
-
-def my_backend() -> str:
-    backend = dist.get_default_backend_for_device(current_device())
-    assert backend == dist.get_backend()  # The one that this group really uses.
-    return f"{current_device().type} tensors travel by {backend}"
-
-
-print(launch(my_backend)[0])
-
-# %%
-# Choose the device first and the backend from it, never the other way round:
-# ``dist.is_nccl_available()`` also describes the build, and can be true on a machine with no GPU.
-#
-# Ranks and local ranks
-# ---------------------
-# A job may span several machines, which the tools that start jobs call *nodes*. Ranks are numbered
-# across the whole job, but each machine numbers its own devices from 0. So a process has a second
-# number, its *local rank*: its place among the ranks on its own machine.
-#
+# Bind to the local rank
+# ~~~~~~~~~~~~~~~~~~~~~~
 # To *bind* a process to a device is to make that its *current* device, the one meant by ``"cuda"``
-# with no index. A process that never binds gets device 0. Which index should it bind to?
+# with no index. A process that never binds gets device 0. On the CPU there is nothing to bind.
 #
-# We let four ranks pretend to be on two machines with two devices each, and report the device that
-# each of three rules would give them. Predict which rules give every rank a device to itself.
+# A job may span several machines, which launchers call *nodes*. Ranks are numbered across the whole
+# job, but each machine numbers its own devices from 0. So a process has a second number, its *local
+# rank*: its place among the ranks on its own machine. Here four ranks pretend to be on two machines
+# with two devices each, and report the device that each of three rules would give them.
 
 PER_MACHINE = 2
 
@@ -208,80 +144,52 @@ figures.show(
 # ``invalid device ordinal``. Use the local rank to pick a device, and the rank to pick a share of
 # the data.
 #
-# The setup, by hand
-# ------------------
-# Outside this course, a *launcher* starts the processes, usually PyTorch's ``torchrun``. It tells
-# each who it is through environment variables: ``RANK``, ``WORLD_SIZE``, ``LOCAL_RANK``, and
-# ``LOCAL_WORLD_SIZE``, the number of ranks on this machine. The rest is up to you. This is the
-# setup of the course's first whole program, ``examples/hello_ddp.py``.
+# Bind before anything else touches the accelerator. A process's first use of a GPU opens a
+# *context* there, the driver's state for that process, which takes up memory until the process
+# ends. Whatever runs before the binding opens one on device 0, from every rank. The symptom is a
+# GPU 0 that lists every process and runs out of memory first.
+#
+# Connect through a backend
+# ~~~~~~~~~~~~~~~~~~~~~~~~~
+# ``init_process_group`` waits for the other ranks. They meet at the host and port in
+# ``MASTER_ADDR`` and ``MASTER_PORT``, which ``torchrun`` sets too, or at a file that all can reach,
+# if you name one as ``init_method``. Its first argument is the *backend*, the library that moves
+# the group's tensors between processes. Each type of device has a default one.
+#
+# ======================  ===========  =================================================
+# Hardware                Device type  Backend
+# ======================  ===========  =================================================
+# Any CPU                 ``cpu``      ``gloo``
+# NVIDIA's GPUs           ``cuda``     ``nccl``
+# AMD's GPUs              ``cuda``     ``nccl``, which is then AMD's RCCL
+# Intel's GPUs            ``xpu``      ``xccl``
+# Apple's GPUs            ``mps``      None takes their tensors, so groups use the CPU.
+# ======================  ===========  =================================================
+#
+# Don't copy this table into your code. ``get_default_backend_for_device`` looks it up, and knows
+# the devices that plug-ins add as well. Only the last row needs care: for ``mps`` it answers
+# ``gloo``, which can't reduce a tensor that is there. On a rank, the course's ``current_device()``
+# returns the device that was chosen for it.
 
-examples.show("hello_ddp.py", "setup")
+
+def my_backend() -> str:
+    backend = dist.get_default_backend_for_device(current_device())
+    assert backend == dist.get_backend()  # The one that this group really uses.
+    return f"{current_device().type} tensors travel by {backend}"
+
+
+print(launch(my_backend)[0])
 
 # %%
-# 1. **Choose** the accelerator, if there is one for each rank on this machine and PyTorch has a
-#    backend for it. Otherwise the ranks share the CPU, and have nothing to bind.
-# 2. **Bind** before anything else touches the accelerator. A process's first use of a GPU opens a
-#    *context* there, the driver's state for that process, which takes up memory until the process
-#    ends. Whatever runs before the binding opens one on device 0, from every rank. The symptom is a
-#    GPU 0 that lists every process and runs out of memory first.
-# 3. **Connect.** ``init_process_group`` waits for the other ranks. They meet at the host and port
-#    in ``MASTER_ADDR`` and ``MASTER_PORT``, which ``torchrun`` sets too, or at a file that all can
-#    reach, if you name one as ``init_method``. With ``device_id``, which refuses the CPU, NCCL
-#    connects at once and not in the first collective.
-#
-# Porting a CUDA-only script
-# --------------------------
-# This script scores a data set with a linear model. Each rank takes a share of the rows, and an
-# all-reduce adds up their totals. Then the ranks leave the group. Each numbered line ties the
-# script to CUDA.
-#
-# .. code-block:: python
-#
-#    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))   # 1
-#    dist.init_process_group("nccl")                        # 2
-#    rank, world_size = dist.get_rank(), dist.get_world_size()
-#    share = data[rank::world_size].cuda()                  # 3
-#    with torch.autocast("cuda", dtype=torch.bfloat16):     # 4
-#        scores = share @ weights.cuda()                    # 5
-#    total = scores.float().sum()
-#    dist.all_reduce(total)
-#    torch.cuda.synchronize()                               # 6
-#    dist.destroy_process_group()
-#
-# Here is its port, with the same numbers.
-
-examples.show("score.py", "score")
-
-# %%
-# Line 6 waits for the work that is queued on the accelerator. It needs its ``if``, because the CPU
-# is not an accelerator, and ``torch.accelerator`` has nothing to wait for or bind to there. Most
-# other calls port by changing the module's name, such as ``max_memory_allocated`` and
-# ``empty_cache``. For one that doesn't, ``torch.get_device_module(device)`` returns the vendor's
-# own module.
-#
-# ``examples.run`` runs a command as your terminal would: here, three ranks on this one machine.
-# The script's data are small integers, which bfloat16 holds exactly, so every rank's total must
-# equal that of one plain process in float32.
-
-output = examples.run("torchrun --standalone --nproc-per-node 3 examples/score.py")
-totals = [line for line in output.splitlines() if "total" in line]
-assert len(totals) == 3
-for line in totals:
-    together, alone = (part.split()[-1] for part in line.split(","))
-    assert together == alone
-    print(line)
-
-# %%
-# If that command stalls in your terminal, the machine's name may not resolve: add
-# ``--local-addr 127.0.0.1``, as ``examples.run`` does. ``examples.run`` also keeps the job on
-# loopback, where ``torchrun`` listens on every interface, and on Linux it forks the ranks, so that
-# they needn't each import PyTorch. On Windows, type the command under WSL.
+# Choose the device first and the backend from it, never the other way round:
+# ``dist.is_nccl_available()`` also describes the build, and can be true on a machine with no GPU.
+# With ``device_id``, which refuses the CPU, NCCL connects at once and not in the first collective.
 #
 # The helper
 # ----------
-# You need not write ``setup`` again. The course's helper, ``everyrank/accelerator.py``, is one file
-# that takes the same steps. It imports only PyTorch and the standard library, so copy it beside
-# your own script, and call :func:`~everyrank.init_distributed`. It chooses by three rules:
+# You need not write ``setup``. :func:`~everyrank.init_distributed` takes the same steps, and comes
+# from the course's helper, ``accelerator.py``. That is one file, which imports only PyTorch and the
+# standard library, so copy it beside your own script. It chooses by three rules:
 #
 # - With no accelerator, or one without collectives such as MPS, it takes the CPU.
 # - With fewer GPUs than ranks on your own machine it takes the CPU, and says so.
@@ -303,13 +211,48 @@ print(Path(accelerator.__file__).read_text(encoding="utf-8"), end="")
 # for learning and debugging, which your training script does without. That includes ``launch``,
 # which from here on has the helper set up each rank of a lesson.
 #
-# Takeaways
-# ---------
-# - A job is several processes that run the same code and share nothing. Collectives move data
-#   between them.
-# - A build's support is not a machine's hardware. Pass ``check_available=True``.
-# - The local rank picks the device, and the device picks the backend.
-# - Choose, bind, connect, in that order.
+# In depth: porting a CUDA-only script
+# ------------------------------------
+# The code below scores a data set with a linear model. Each rank takes a share of the rows, and an
+# all-reduce adds up their totals. Then the ranks leave the group. Each numbered line ties it to
+# CUDA.
+#
+# .. code-block:: python
+#
+#    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))   # 1
+#    dist.init_process_group("nccl")                        # 2
+#    rank, world_size = dist.get_rank(), dist.get_world_size()
+#    share = data[rank::world_size].cuda()                  # 3
+#    with torch.autocast("cuda", dtype=torch.bfloat16):     # 4
+#        scores = share @ weights.cuda()                    # 5
+#    total = scores.float().sum()
+#    dist.all_reduce(total)
+#    torch.cuda.synchronize()                               # 6
+#    dist.destroy_process_group()
+#
+# Here is its port, with the same numbers.
+
+examples.show("score.py", "score")
+
+# %%
+# Line 6 waits for the work that is queued on the accelerator. It needs its ``if``, because the CPU
+# is not an accelerator. So do ``max_memory_allocated`` and ``empty_cache``, which
+# ``torch.accelerator`` also has. A CUDA build lets those two pass without a GPU, but on a CPU-only
+# build both raise an error. For a call that ``torch.accelerator`` lacks,
+# ``torch.get_device_module(device)`` returns the vendor's own module.
+#
+# The script's data are small integers, which bfloat16 holds exactly, so every rank's total must
+# equal that of one plain process in float32.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 3 score.py")
+totals = [line.split(",") for line in output.splitlines() if "total" in line]
+assert len(totals) == 3
+assert all(together.split()[-1] == alone.split()[-1] for together, alone in totals)
+
+# %%
+# The course runs such a command as your terminal would, except that it keeps the job on loopback,
+# where ``torchrun`` listens on every interface, and on Linux forks the ranks, so that they needn't
+# each import PyTorch.
 #
 # Next, :lesson:`collectives` shows what else a group can do, and :lesson:`ddp_basics` trains a
 # model.
