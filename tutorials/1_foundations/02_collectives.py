@@ -5,16 +5,33 @@ Collectives
 Each process holds a tensor, and needs something from the others: their sum, a copy, one piece of
 each. Which call does that, and what does every process hold afterwards?
 
-You will run each way of exchanging tensors, check it against a line of plain PyTorch, and see it
-as a picture. Then come three things that surprise people: results overwrite their inputs, a call
-can return before it has finished, and gradients don't follow. Read :lesson:`devices` first.
+Five calls do most of the work in this course, and one script runs them all. Read :lesson:`devices`
+first.
 """
 
 # %%
-# A first collective
+
+from everyrank import examples
+
+examples.show("five_collectives.py")
+
+# %%
+# The first digit of a number tells you whose it is: 1 for rank 0, 2 for rank 1, and 3 for rank 2.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 3 five_collectives.py")
+
+# %%
+# One rule holds for all of them: **every rank makes the same calls, in the same order, on tensors
+# whose sizes and types fit**. Collectives are paired by their order alone. If one rank skips a
+# call, the others wait for it, which is the subject of :lesson:`hangs`. And no call allocates its
+# result, so a rank must know the size of what is coming, and pass in a tensor to be filled.
+#
+# What each one does
 # ------------------
-# Each of three ranks takes one row of numbers, and an all-reduce adds the rows up. The first digit
-# of a number tells you whose it is: 1 for rank 0, 2 for rank 1, and 3 for rank 2.
+# Seen from outside, a collective turns a list of tensors, one per rank, into another such list. So
+# one line of plain PyTorch can say exactly what to expect. ``demonstrate`` runs one of the script's
+# functions on three ranks, asserts that it gives just that, and draws it. A value keeps the colour
+# of the rank that it came from, and a new value is grey.
 
 from collections.abc import Callable
 from typing import Any
@@ -27,19 +44,8 @@ from torch.testing import assert_close
 from everyrank import current_device, figures, launch
 
 N = 3
+script = examples.load("five_collectives.py")
 rows = list(torch.tensor([[11.0, 12, 13], [21, 22, 23], [31, 32, 33]]))
-
-
-def all_reduce(x: Tensor) -> Tensor:
-    dist.all_reduce(x)
-    return x
-
-
-# %%
-# Seen from outside, a collective turns a list of tensors, one per rank, into another such list. So
-# one line of plain PyTorch can say exactly what to expect. ``demonstrate`` runs the real operation,
-# asserts that it gives just that, and draws it. A value keeps the colour of the rank that it came
-# from, and a new value is grey.
 
 
 def mine(xs: list[Any]) -> Any:
@@ -60,34 +66,66 @@ def demonstrate(operation: Callable[..., Any], before: Any, expected: Any, title
 
 
 total = torch.stack(rows).sum(dim=0)
-demonstrate(all_reduce, rows, [total] * N, "All-reduce: every rank gets the sum")
+assert output.count(f"-> {total.int().tolist()}") == N
+demonstrate(script.all_reduce, rows, [total] * N, "All-reduce: every rank gets the sum")
 
 # %%
 # To *reduce* is to combine tensors element by element. The sum is the default, and
-# ``op=dist.ReduceOp.MAX``, ``MIN`` and ``PRODUCT`` are among the others. All-reduce is how ranks
-# combine their gradients in training.
+# ``op=dist.ReduceOp.MAX``, ``MIN`` and ``PRODUCT`` are among the others. **All-reduce** is how
+# ranks combine their gradients in training.
 #
-# One rule holds for everything below: **every rank makes the same calls, in the same order, on
-# tensors whose sizes and types fit**. Collectives are paired by their order alone. If one rank
-# skips a call, the others wait for it, which is the subject of :lesson:`hangs`.
-#
-# From one rank, and to one rank
-# ------------------------------
-# Four collectives single out one rank, the *root*, which every rank names as ``src`` (source) or
-# ``dst`` (destination). Try to predict each picture from the expected list.
-#
-# **Broadcast** copies the root's tensor over everyone else's. It gives all ranks the same initial
+# **Broadcast** copies one rank's tensor over everyone else's. It gives all ranks the same initial
 # weights.
 
+demonstrate(script.broadcast, rows, [rows[0]] * N, "Broadcast: every rank gets rank 0's tensor")
 
-def broadcast(x: Tensor) -> Tensor:
-    dist.broadcast(x, src=0)
+# %%
+# **All-gather** puts a tensor back together, in rank order, when each rank stores only one piece of
+# it, called a *shard*.
+
+pieces = [row[:1] for row in rows]
+whole = torch.cat(pieces)
+demonstrate(script.all_gather, pieces, [whole] * N, "All-gather: every rank gets every piece")
+
+# %%
+# **Reduce-scatter** adds the tensors up, and leaves each rank with one shard of the sum.
+
+shards = total.chunk(N)
+demonstrate(script.reduce_scatter, rows, shards, "Reduce-scatter: each gets a piece of the sum")
+
+# %%
+# In an **all-to-all**, each rank sends its first piece to rank 0, its second to rank 1, and so on.
+# It takes data to the rank that should work on it.
+
+demonstrate(script.all_to_all, rows, list(torch.stack(rows).T), "All-to-all: rows become columns")
+
+# %%
+# The last three each have two forms. One takes a list of pieces. The other, with the suffix
+# ``_single``, takes a single tensor that holds them all. What do you get from a reduce-scatter, and
+# then an all-gather of its result?
+
+
+def two_halves() -> Tensor:
+    x, shard = mine(rows), torch.empty(1, device=current_device())
+    dist.reduce_scatter_single(shard, x)  # Once called reduce_scatter_tensor.
+    dist.all_gather_single(x, shard)  # Once called all_gather_into_tensor.
     return x
 
 
-demonstrate(broadcast, rows, [rows[0]] * N, "Broadcast: every rank gets rank 0's tensor")
+sums = launch(two_halves, world_size=N)
+assert_close(sums, [total] * N)
+print("On every rank:", sums[0].tolist())
 
 # %%
+# An all-reduce. Much of the course rests on this. A fast all-reduce is built from these two halves
+# (:lesson:`ring_all_reduce`). And between them each rank holds just one shard, so work done there
+# is divided among the ranks: :lesson:`zero_from_scratch` uses that for the optimizer's step.
+#
+# To one rank, and from one rank
+# ------------------------------
+# Like broadcast, three more collectives single out one rank, the *root*, which every rank names as
+# ``src`` (source) or ``dst`` (destination).
+#
 # **Reduce** leaves the sum on the root alone, which is enough for a number that only the root logs.
 # The other ranks' tensors may be used as scratch space, so don't read them afterwards.
 
@@ -100,8 +138,7 @@ def reduce(x: Tensor) -> Tensor | None:
 demonstrate(reduce, rows, [total, None, None], "Reduce: only rank 0 gets the sum")
 
 # %%
-# **Scatter** deals the root's pieces out, one to each rank. None of these calls allocates its
-# result, so every rank must know the size of what is coming, and pass in a tensor to be filled.
+# **Scatter** deals the root's pieces out, one to each rank.
 
 
 def scatter(x: Tensor | None) -> Tensor:
@@ -122,98 +159,13 @@ def gather(x: Tensor) -> Tensor | None:
     return None if slots is None else torch.cat(slots)
 
 
-pieces = [row[:1] for row in rows]
-demonstrate(gather, pieces, [torch.cat(pieces), None, None], "Gather: rank 0 gets every piece")
-
-# %%
-# From every rank to every rank
-# -----------------------------
-# **All-gather** is a gather whose result goes to everyone. It puts a tensor back together when each
-# rank stores only one piece of it, called a *shard*.
-
-
-def all_gather(x: Tensor) -> Tensor:
-    whole = x.new_empty(N * len(x))
-    dist.all_gather_single(whole, x)  # Once called all_gather_into_tensor.
-    return whole
-
-
-demonstrate(all_gather, pieces, [torch.cat(pieces)] * N, "All-gather: every rank gets every piece")
-
-# %%
-# The suffix ``_single`` means that the pieces lie in a single tensor. ``dist.all_gather`` takes a
-# list of them, and the next two collectives have both forms as well. Make that list in a loop, as
-# ``gather`` did: ``[tensor] * N`` holds one tensor ``N`` times, so the pieces overwrite each other.
-# ``launch`` refuses such a list, unless ``explain=False`` leaves PyTorch to itself.
-
-
-def all_gather_into_one_slot() -> list[float]:
-    slots = [torch.zeros(1, device=current_device())] * N
-    dist.all_gather(slots, mine(pieces))
-    return torch.cat(slots).tolist()
-
-
-overwritten = launch(all_gather_into_one_slot, world_size=N, explain=False)[0]
-assert len(set(overwritten)) == 1
-print(f"No error, and {overwritten} in place of {torch.cat(pieces).tolist()}")
-
-# %%
-# **Reduce-scatter** adds the tensors up, and leaves each rank with one shard of the sum.
-
-
-def reduce_scatter(x: Tensor) -> Tensor:
-    shard = x.new_empty(len(x) // N)
-    dist.reduce_scatter_single(shard, x)  # Once called reduce_scatter_tensor.
-    return shard
-
-
-demonstrate(reduce_scatter, rows, total.chunk(N), "Reduce-scatter: each gets a piece of the sum")
-
-# %%
-# Look at the last two pictures. What do you get if you run a reduce-scatter, and then an all-gather
-# of its result?
-
-halves = launch(lambda: all_gather(reduce_scatter(mine(rows))), world_size=N)
-assert_close(halves, [total] * N)
-print("On every rank, the sum:", halves[0].tolist())
-
-# %%
-# An all-reduce. Much of the course rests on this. A fast all-reduce is built from these two halves
-# (:lesson:`ring_all_reduce`). And between them each rank holds just one shard, so work done there
-# is divided among the ranks: :lesson:`zero_from_scratch` uses that for the optimizer's step.
-#
-# **All-to-all** is a scatter from every rank at once: each sends its first piece to rank 0, its
-# second to rank 1, and so on. It takes data to the rank that should work on it.
-
-
-def all_to_all(x: Tensor) -> Tensor:
-    received = torch.empty_like(x)
-    dist.all_to_all_single(received, x)
-    return received
-
-
-demonstrate(all_to_all, rows, list(torch.stack(rows).T), "All-to-all: rows become columns")
+demonstrate(gather, pieces, [whole, None, None], "Gather: rank 0 gets every piece")
 
 # %%
 # **Barrier** moves no data, so it has no picture. No rank gets past it until all have reached it,
-# which matters when they share something outside PyTorch, such as a folder.
-
-import tempfile
-from pathlib import Path
-
-
-def write_then_count(folder: str) -> int:
-    Path(folder, str(dist.get_rank())).touch()
-    dist.barrier()
-    return len(list(Path(folder).iterdir()))
-
-
-with tempfile.TemporaryDirectory() as folder:
-    counts = launch(write_then_count, folder, world_size=N)
-assert counts == [N] * N
-print("Files that each rank sees after the barrier:", counts)
-
-# %%
+# which matters when they share something outside PyTorch: a folder, or the terminal in which the
+# script's ranks took turns.
+#
 # Between two ranks
 # -----------------
 # **Send** and **receive** are *point-to-point* operations, not collectives: only the two ranks
@@ -249,8 +201,8 @@ def pass_to_next(x: Tensor) -> Tensor:
 demonstrate(pass_to_next, rows, [rows[2], rows[0], rows[1]], "A ring: each rank sends to the next")
 
 # %%
-# Results arrive in place
-# -----------------------
+# Mistakes that raise no error
+# ----------------------------
 # Every call so far wrote its result into a tensor that we passed in. This attempt to log the total
 # of a loss forgets that, twice. Predict ``returned`` and ``loss`` on rank 0, whose loss is 1.
 
@@ -271,6 +223,22 @@ print(f"returned: {returned}, loss: {loss}")
 # shares memory with the original, so the rank's own loss was overwritten. Clone what you want to
 # keep.
 #
+# Another mistake is to make the list for an all-gather as ``[tensor] * N``. That holds one
+# tensor ``N`` times, so the pieces overwrite each other. ``launch`` refuses such a list, unless
+# ``explain=False`` leaves PyTorch to itself.
+
+
+def all_gather_into_one_slot() -> list[float]:
+    slots = [torch.zeros(1, device=current_device())] * N
+    dist.all_gather(slots, mine(pieces))
+    return torch.cat(slots).tolist()
+
+
+overwritten = launch(all_gather_into_one_slot, world_size=N, explain=False)[0]
+assert len(set(overwritten)) == 1
+print(f"No error, and {overwritten} in place of {whole.tolist()}")
+
+# %%
 # Starting now, waiting later
 # ---------------------------
 # With ``async_op=True``, a collective returns a handle too. The backend carries on in the
@@ -304,8 +272,8 @@ print(f"Finished when the call returned: {finished_at_once}. After wait(): {resu
 # or a mixture, and a write may spoil the sum. On a GPU, ``wait()`` normally doesn't stop Python. It
 # makes the device's later work wait for the result.
 #
-# Which collectives carry gradients?
-# ----------------------------------
+# In depth: which collectives carry gradients?
+# --------------------------------------------
 # None of those above. Let each rank's loss be ``rank + 1`` times the sum of the all-reduced row.
 # Each input reaches all three losses, so the gradient of their total is 1 + 2 + 3 for each element.
 
@@ -315,7 +283,7 @@ import warnings
 def plain_gradient() -> Tensor:
     x = mine(rows).requires_grad_()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        ((dist.get_rank() + 1) * all_reduce(x.clone()).sum()).backward()
+        ((dist.get_rank() + 1) * script.all_reduce(x.clone()).sum()).backward()
     assert any("an autograd kernel was not registered" in str(w.message) for w in caught)
     return x.grad
 
@@ -331,19 +299,16 @@ for rank, gradient in enumerate(launch(plain_gradient, world_size=N)):
 #
 # PyTorch's *functional collectives* do that. They return a new tensor, and autograd follows them.
 # Their module's name is still private, but the older ``torch.distributed.nn.functional`` is
-# deprecated in its favour. We check four of them against autograd in one process.
-#
-# To see what each backward pass calls, the course's ``record`` makes a *timeline*: a list of the
-# collectives in the launches inside it. ``span`` names a stretch of a rank's code, so that we can
-# ask for the calls made ``during`` it.
+# deprecated in its favour. We check four of them against autograd in one process. PyTorch's
+# ``CommDebugMode``, which counts the collectives called inside it, shows what each backward pass
+# does.
 
 import torch.distributed._functional_collectives as functional
+from torch.distributed.tensor.debug import CommDebugMode
 
-from everyrank import record, span
 
-
-def functional_gradients() -> dict[str, Tensor]:
-    x, gradients = mine(rows).requires_grad_(), {}
+def functional_gradients() -> dict[str, tuple[Tensor, list[str]]]:
+    x, results = mine(rows).requires_grad_(), {}
     everyone = dist.group.WORLD  # The group of all ranks, which dist's calls use by default.
     outputs = {
         "all_reduce": functional.all_reduce(x, "sum", everyone),
@@ -353,14 +318,13 @@ def functional_gradients() -> dict[str, Tensor]:
     }
     for name, y in outputs.items():
         loss = (dist.get_rank() + 1) * y.square().sum()  # Squared, so that gradients differ.
-        with span(name):
-            (gradients[name],) = torch.autograd.grad(loss, x)
-    return gradients
+        with CommDebugMode() as mode:
+            (gradient,) = torch.autograd.grad(loss, x)
+        results[name] = gradient, [call.__name__ for call in mode.get_comm_counts()]
+    return results
 
 
-with record() as timeline:
-    on_ranks = launch(functional_gradients, world_size=N)
-
+on_ranks = launch(functional_gradients, world_size=N)
 xs = torch.stack(rows).requires_grad_()
 for name, ys, backward in [
     ("all_reduce", [xs.sum(dim=0)] * N, "all_reduce"),
@@ -370,8 +334,10 @@ for name, ys, backward in [
 ]:
     losses = [(rank + 1) * y.square().sum() for rank, y in enumerate(ys)]
     (expected,) = torch.autograd.grad(losses, xs)
-    assert_close([gradients[name] for gradients in on_ranks], list(expected))
-    assert [call.name for call in timeline.collectives(rank=0, during=name)] == [backward]
+    gradients, calls = zip(*(results[name] for results in on_ranks), strict=True)
+    assert_close(list(gradients), list(expected))
+    (call,) = calls[0]
+    assert call.startswith(backward)
     print(f"{name:>14} has the right gradient, by way of {backward}")
 
 # %%
@@ -389,7 +355,7 @@ for name, ys, backward in [
 # shard of the softmax of the whole vector, without gathering it. Two all-reduces of one number each
 # are enough. Subtract the largest score before ``exp``, or it will overflow.
 
-from everyrank import check
+from everyrank import check, record
 
 
 def sharded_softmax(shard: Tensor) -> Tensor:
@@ -398,7 +364,8 @@ def sharded_softmax(shard: Tensor) -> Tensor:
 
 # %%
 # The check compares with ``softmax`` in one process, on large scores that are close together and
-# then far apart, on three ranks and on two. It also records what you send.
+# then far apart, on three ranks and on two. To see what you send, it uses the course's ``record``,
+# which makes a *timeline*: a list of the collectives called inside it, with their sizes.
 
 
 def test_sharded_softmax() -> None:

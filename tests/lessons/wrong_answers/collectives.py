@@ -8,16 +8,16 @@ def sharded_softmax(shard):
 
 # %% the largest scores are added up
 def sharded_softmax(shard):
-    exps = (shard - all_reduce(shard.max())).exp()
-    return exps / all_reduce(exps.sum())
+    exps = (shard - script.all_reduce(shard.max())).exp()
+    return exps / script.all_reduce(exps.sum())
 
 
 # %% rank 0's largest score is taken for the largest of all
 def sharded_softmax(shard):
-    exps = (shard - broadcast(shard.max())).exp()
-    return exps / all_reduce(exps.sum())
+    exps = (shard - script.broadcast(shard.max())).exp()
+    return exps / script.all_reduce(exps.sum())
 
 
 # %% the whole vector is gathered
 def sharded_softmax(shard):
-    return all_gather(shard).softmax(dim=0).chunk(N)[dist.get_rank()]
+    return script.all_gather(shard).softmax(dim=0).chunk(N)[dist.get_rank()]
