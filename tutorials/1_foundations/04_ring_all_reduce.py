@@ -5,17 +5,32 @@ Ring all-reduce
 Training on many devices sums a tensor the size of the model across all of them, at every step.
 With a thousand ranks in place of four, how much more must each one send?
 
-You will write all-reduce in three ways from sends and receives, count the bytes of each, measure
-the two numbers that turn bytes into seconds, and learn to read the *bus bandwidth* that benchmarks
-report. Read :lesson:`collectives` first.
+The script below is all-reduce, written from sends and receives. You will count its bytes, turn them
+into seconds, and see when a tree does better. Read :lesson:`collectives` first.
 """
 
 # %%
-# Everything through one rank
-# ---------------------------
+
+from everyrank import examples
+
+examples.show("ring.py")
+
+# %%
+# Rank :math:`r` starts with a vector full of :math:`2^r`, so the binary digits of a subtotal say
+# whose values are in it.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 4 ring.py")
+assert "the same as dist.all_reduce: True" in output
+
+# %%
+# Two laps of a ring
+# ------------------
 # Throughout, there are :math:`N` ranks, each has a vector of :math:`S` bytes, and each must end
-# with the sum of them all. The obvious way is for rank 0 to collect the vectors, add them up, and
-# send the sum back. Like ``dist.all_reduce``, our versions overwrite their argument.
+# with the sum of them all. The script cuts the vector into :math:`N` *chunks*, and seats the ranks
+# in a circle. At every step, each rank sends one chunk to the next rank and receives another from
+# the one before. For the first :math:`N - 1` steps it adds what arrives to its own chunk, and
+# passes that subtotal on. For :math:`N - 1` more it keeps what arrives, which by then is a finished
+# sum. Here is the same function again, watched on every rank.
 
 import math
 import time
@@ -28,87 +43,8 @@ from torch.testing import assert_close
 
 from everyrank import check, current_device, figures, launch, record, span
 
-
-def naive_all_reduce(x: torch.Tensor) -> None:
-    if dist.get_rank() == 0:
-        incoming = torch.empty_like(x)
-        for peer in range(1, dist.get_world_size()):
-            dist.recv(incoming, src=peer)
-            x += incoming
-        for peer in range(1, dist.get_world_size()):
-            dist.send(x, dst=peer)
-    else:
-        dist.send(x, dst=0)
-        dist.recv(x, src=0)
-
-
-# %%
-# Rank 0 sends :math:`N - 1` whole vectors, one after another, while the other ranks' connections
-# sit idle. The busiest rank sets the pace, so its bytes are the ones to cut.
-#
-# A tree
-# ------
-# Let the ranks share the work, as in a knockout tournament. In the first round 1 sends to 0 while
-# 3 sends to 2. In the second, 2 sends its subtotal to 0. Each round halves the number of ranks
-# still in play, so rank 0 has the sum after :math:`\log_2 N` rounds, rounded up: ten for a
-# thousand ranks. The sum then goes back along the same paths.
-
-
-def tree_all_reduce(x: torch.Tensor) -> None:
-    rank, N = dist.get_rank(), dist.get_world_size()
-    distances = [2**i for i in range(math.ceil(math.log2(N)))]
-    incoming = torch.empty_like(x)
-    for distance in distances:
-        if rank % (2 * distance) == distance:
-            dist.send(x, dst=rank - distance)
-        elif rank % (2 * distance) == 0 and rank + distance < N:
-            dist.recv(incoming, src=rank + distance)
-            x += incoming
-    for distance in reversed(distances):
-        if rank % (2 * distance) == distance:
-            dist.recv(x, src=rank - distance)
-        elif rank % (2 * distance) == 0 and rank + distance < N:
-            dist.send(x, dst=rank + distance)
-
-
-# %%
-# A ring
-# ------
-# The tree still sends whole vectors, and most ranks still wait most of the time. To keep them all
-# busy, cut the vector into :math:`N` *chunks* and seat the ranks in a circle. At every step, each
-# rank sends one chunk to the next rank and receives another from the one before. For the first
-# :math:`N - 1` steps it adds what arrives to its own chunk, and passes that subtotal on. For
-# :math:`N - 1` more it keeps what arrives, which by then is a finished sum.
-#
-# If every rank called ``send`` first, none would be receiving. So, as in :lesson:`collectives`,
-# ``batch_isend_irecv`` starts the send and the receive together.
-
-
-def exchange(outgoing: torch.Tensor, dst: int, incoming: torch.Tensor, src: int) -> None:
-    both = [dist.P2POp(dist.isend, outgoing, dst), dist.P2POp(dist.irecv, incoming, src)]
-    for handle in dist.batch_isend_irecv(both):
-        handle.wait()
-
-
-def ring_all_reduce(x: torch.Tensor, after_step: Callable[[], None] = lambda: None) -> None:
-    rank, N = dist.get_rank(), dist.get_world_size()
-    following, preceding = (rank + 1) % N, (rank - 1) % N
-    chunks = x.tensor_split(N)  # Views: writing to a chunk writes to x.
-    for step in range(2 * (N - 1)):
-        # The chunk that arrives in one step is the one that leaves in the next.
-        leaving, arriving = chunks[(rank - step - 1) % N], chunks[(rank - step - 2) % N]
-        if step < N - 1:
-            subtotal = torch.empty_like(arriving)
-            exchange(leaving, following, subtotal, preceding)
-            arriving += subtotal
-        else:
-            exchange(leaving, following, arriving, preceding)
-        after_step()
-
-
-# %%
-# To watch it, give rank :math:`r` a vector filled with :math:`2^r`. The binary digits of any
-# subtotal then say whose values are in it.
+script = examples.load("ring.py")
+exchange, ring_all_reduce = script.exchange, script.ring_all_reduce
 
 
 def watch_ring() -> torch.Tensor:
@@ -153,10 +89,60 @@ figures.show(
 # is a reduce-scatter. The bottom row, which copies the finished chunks to everyone, is an
 # all-gather. On the site you can :ref:`step through this run <step-ring>`, rank by rank.
 #
+# Two simpler ways
+# ----------------
+# To see what the ring gains, compare it with the obvious way: rank 0 collects the vectors, adds
+# them up, and sends the sum back.
+
+
+def naive_all_reduce(x: torch.Tensor) -> None:
+    if dist.get_rank() == 0:
+        incoming = torch.empty_like(x)
+        for peer in range(1, dist.get_world_size()):
+            dist.recv(incoming, src=peer)
+            x += incoming
+        for peer in range(1, dist.get_world_size()):
+            dist.send(x, dst=peer)
+    else:
+        dist.send(x, dst=0)
+        dist.recv(x, src=0)
+
+
+# %%
+# Rank 0 sends :math:`N - 1` whole vectors, one after another, while the other ranks' connections
+# sit idle. The busiest rank sets the pace, so its bytes are the ones to cut.
+#
+# In a *tree* the ranks share the work, as in a knockout tournament. In the first round 1 sends to 0
+# while 3 sends to 2. In the second, 2 sends its subtotal to 0. Each round halves the number of
+# ranks still in play, so rank 0 has the sum after :math:`\log_2 N` rounds, rounded up: ten for a
+# thousand ranks. The sum then goes back along the same paths. But the messages are still whole
+# vectors, and most ranks still wait most of the time.
+
+
+def tree_all_reduce(x: torch.Tensor) -> None:
+    rank, N = dist.get_rank(), dist.get_world_size()
+    distances = [2**i for i in range(math.ceil(math.log2(N)))]
+    incoming = torch.empty_like(x)
+    for distance in distances:
+        if rank % (2 * distance) == distance:
+            dist.send(x, dst=rank - distance)
+        elif rank % (2 * distance) == 0 and rank + distance < N:
+            dist.recv(incoming, src=rank + distance)
+            x += incoming
+    for distance in reversed(distances):
+        if rank % (2 * distance) == distance:
+            dist.recv(x, src=rank - distance)
+        elif rank % (2 * distance) == 0 and rank + distance < N:
+            dist.send(x, dst=rank + distance)
+
+
+# %%
 # Counting the bytes
 # ------------------
 # All three must agree with ``dist.all_reduce`` and with a sum in one process, even where three
-# ranks don't fill a tree and ten elements don't make equal chunks.
+# ranks don't fill a tree and ten elements don't make equal chunks. ``record`` lists what they
+# send, and ``span`` names a stretch of a rank's code, so that we can ask for the calls made
+# ``during`` it.
 
 ours = {"naive": naive_all_reduce, "tree": tree_all_reduce, "ring": ring_all_reduce}
 algorithms = ours | {"PyTorch": dist.all_reduce}
@@ -212,22 +198,6 @@ figures.show_bars(
 #
 # That answers the opening question. For a vector of 1 GB, each of four ranks sends 1.5 GB, and each
 # of a thousand 1.998 GB: a third more.
-#
-# The same sum, but not the same bits
-# -----------------------------------
-# We compared the sums with ``assert_close``, because each algorithm adds in its own order, and
-# addition rounds. Here the exact sum is 2, but ``float32`` loses a 1 that is added to 100 million.
-
-awkward = torch.tensor([[1e8], [1.0], [-1e8], [1.0]]).repeat(1, 4)
-results = launch(run_each, awkward, world_size=4)
-for name in ours:
-    assert all(torch.equal(sums[name], results[0][name]) for sums in results)
-    print(f"{name:>5}: {results[0][name].tolist()}")
-assert not torch.equal(results[0]["naive"], results[0]["tree"])
-
-# %%
-# Within one algorithm the ranks agree exactly, because each sum is computed once and then copied.
-# But expect the last digits to move when you change the backend or the number of ranks.
 #
 # From bytes to seconds
 # ---------------------
@@ -323,8 +293,8 @@ for label, size, winner in [("4 kB", 4e3, "tree"), ("1 GB", 1e9, "ring")]:
 # small vectors and the ring for large ones. NCCL has both, among others, and chooses for each call.
 # Its trees also send in chunks, so they handle large vectors much better than ours.
 #
-# Bus bandwidth
-# -------------
+# In depth: bus bandwidth
+# -----------------------
 # Is an all-reduce as fast as its links allow? Its size over its time, the *algorithm bandwidth*,
 # can't tell you: that falls as ranks are added, even on perfect links. *Bus bandwidth*, which
 # NVIDIA's `nccl-tests <https://github.com/NVIDIA/nccl-tests/blob/master/doc/PERFORMANCE.md>`_
@@ -372,7 +342,25 @@ figures.show_curves(
 #
 # On a new cluster, draw this curve before you train. If it levels off far below the speed of the
 # links, look for the slow one: every chunk crosses nearly every link of a ring twice, so the
-# slowest sets the pace. Next, :lesson:`groups_and_meshes` runs collectives among only some ranks.
+# slowest sets the pace.
+#
+# In depth: the same sum, but not the same bits
+# ---------------------------------------------
+# We compared the sums with ``assert_close``, because each algorithm adds in its own order, and
+# addition rounds. Here the exact sum is 2, but ``float32`` loses a 1 that is added to 100 million.
+
+awkward = torch.tensor([[1e8], [1.0], [-1e8], [1.0]]).repeat(1, 4)
+results = launch(run_each, awkward, world_size=4)
+for name in ours:
+    assert all(torch.equal(sums[name], results[0][name]) for sums in results)
+    print(f"{name:>5}: {results[0][name].tolist()}")
+assert not torch.equal(results[0]["naive"], results[0]["tree"])
+
+# %%
+# Within one algorithm the ranks agree exactly, because each sum is computed once and then copied.
+# But expect the last digits to move when you change the backend or the number of ranks.
+#
+# Next, :lesson:`groups_and_meshes` runs collectives among only some ranks.
 #
 # Exercise
 # --------
