@@ -11,9 +11,22 @@ that any change of layout will cost. Read :lesson:`collectives` and :lesson:`rin
 """
 
 # %%
+
+from everyrank import examples
+
+examples.show("grid_of_ranks.py")
+
+# %%
+# The ranks contribute 1, 10, 100 and 1000 to each sum.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 4 grid_of_ranks.py")
+sums = [int(line.split()[-1]) for line in output.splitlines() if "the sum" in line]
+assert sums[:4] == [1 + 10] * 2 + [100 + 1000] * 2 and sums[4:] == [1 + 100, 10 + 1000] * 2
+
+# %%
 # A grid of ranks
 # ---------------
-# Picture four ranks as two machines with two devices each, a machine to a row:
+# Picture the four ranks as two machines with two devices each, a machine to a row:
 #
 # .. code-block:: text
 #
@@ -23,41 +36,12 @@ that any change of layout will cost. Read :lesson:`collectives` and :lesson:`rin
 #
 # A ``DeviceMesh`` is that grid as an object, with a name for each dimension. For each row and each
 # column it makes a *subgroup*, a process group of only some ranks. A collective that is given one
-# as its ``group`` involves those ranks alone. The ranks contribute 1, 10, 100 and 1000. Predict the
-# two sums that rank 2 gets.
-
-import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.testing import assert_close
-
-from everyrank import current_device, figures, launch, record, span
-
-
-def make_grid() -> DeviceMesh:
-    return init_device_mesh(current_device().type, (2, 2), mesh_dim_names=("machine", "local"))
-
-
-def sum_over(group: dist.ProcessGroup) -> int:
-    x = torch.tensor([10 ** dist.get_rank()], device=current_device())
-    dist.all_reduce(x, group=group)
-    return int(x.item())
-
-
-def sums_along(name: str) -> tuple[list[int], int, int]:
-    mesh = make_grid()
-    return mesh[name].mesh.tolist(), mesh.get_local_rank(name), sum_over(mesh.get_group(name))
-
-
-for name, expected in [("local", [11, 11, 1100, 1100]), ("machine", [101, 1010, 101, 1010])]:
-    for rank, (members, place, total) in enumerate(launch(sums_along, name, world_size=4)):
-        assert total == expected[rank] and members[place] == rank
-        print(f"along {name}, rank {rank} is number {place} of {members}, with the sum {total:04}")
-
-# %%
-# One line of code ran two separate all-reduces, and neither waited for the other. ``mesh[name]`` is
-# a smaller mesh, the line through this rank along that dimension. ``get_local_rank`` is the rank's
-# place on that line, which need not be its local rank on the machine.
+# as its ``group`` involves those ranks alone. So one line of the script ran two separate
+# all-reduces, and neither waited for the other.
+#
+# ``mesh[name]`` is a smaller mesh, the line through this rank along that dimension.
+# ``get_local_rank`` is the rank's place on that line, which need not be its local rank on the
+# machine.
 #
 # Read a dimension's name as you read ``dim`` in ``torch.sum``. It is the coordinate that *varies*,
 # so the group ``"machine"`` is not the ranks of my machine. It has one rank from each.
@@ -74,11 +58,20 @@ for name, expected in [("local", [11, 11, 1100, 1100]), ("machine", [101, 1010, 
 
 import warnings
 
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from everyrank import current_device, figures, launch
+
+script = examples.load("grid_of_ranks.py")
+
 
 def sums_by_hand() -> tuple[int, int, list[str]]:
     groups = [dist.new_group(row) for row in ([0, 1], [2, 3])]
     with warnings.catch_warnings(record=True, action="always") as caught:
-        in_my_row, in_last_row = sum_over(groups[dist.get_rank() // 2]), sum_over(groups[-1])
+        in_my_row = script.sum_over(groups[dist.get_rank() // 2], current_device())
+        in_last_row = script.sum_over(groups[-1], current_device())
     return in_my_row, in_last_row, [str(warning.message) for warning in caught]
 
 
@@ -94,8 +87,8 @@ print("rank 0's warning:", *messages[0])
 # A tensor that knows its layout
 # ------------------------------
 # A plain tensor doesn't know that it is half of something. A ``DTensor``, or distributed tensor,
-# does. It holds this rank's *local tensor*, a mesh, and for each dimension of the mesh a
-# *placement*, which says how the local tensors make up the whole:
+# such as the script's ``blocks``, does. It holds this rank's *local tensor*, a mesh, and for each
+# dimension of the mesh a *placement*, which says how the local tensors make up the whole:
 #
 # ``Replicate()``
 #    Each rank has all of it.
@@ -110,6 +103,7 @@ print("rank 0's warning:", *messages[0])
 # ``distribute_tensor`` deals out rank 0's tensor, ``from_local`` labels pieces that the ranks
 # already have, and ``full_tensor`` puts the whole together on every rank.
 
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -183,9 +177,12 @@ figures.show(
 # What a change of layout costs
 # -----------------------------
 # ``redistribute`` returns the same whole in another layout, and calls whichever collective that
-# takes. From the picture, predict it for each change below. One needs no communication at all.
+# takes. PyTorch's ``CommDebugMode`` counts the collectives called inside it. From the picture,
+# predict the one for each change below. One change needs no communication at all.
 
 import logging
+
+from torch.distributed.tensor.debug import CommDebugMode
 
 changes = [
     ("Replicate", "Shard(0)"),
@@ -196,35 +193,38 @@ changes = [
 ]
 
 
-def change_layouts() -> str:
+def calls_in(mode: CommDebugMode) -> list[str]:
+    return [call.__name__ for call, count in mode.get_comm_counts().items() for _ in range(count)]
+
+
+def change_layouts() -> tuple[list[list[str]], str]:
     # On a CPU the last change logs a warning, which the text below explains.
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
-    mesh = make_line()
+    mesh, costs = make_line(), []
     for old, new in changes:
         x = lay_out(mesh, old)
-        with span(f"{old} to {new}"):
+        with CommDebugMode() as mode:
             y = x.redistribute(placements=[placements[new]])
         assert_close(y.to_local().cpu(), pieces[new][dist.get_rank()])
-    return mesh.device_type
+        costs.append(calls_in(mode))
+    return costs, mesh.device_type
 
 
-with record() as timeline:
-    device_type = launch(change_layouts, world_size=2)[0]
-
-reshard = "all_gather" if device_type == "cpu" else "all_to_all"
-costs = [[], ["all_gather"], ["all_reduce"], ["reduce_scatter"], [reshard]]
+costs, device_type = launch(change_layouts, world_size=2)[0]
+reshard = "all_gather_into_tensor" if device_type == "cpu" else "shard_dim_alltoall"
+assert costs[:4] == [[], ["all_gather_into_tensor"], ["all_reduce"], ["reduce_scatter_tensor"]]
+assert costs[4] == [reshard]
 for (old, new), cost in zip(changes, costs, strict=True):
-    calls = timeline.collectives(rank=0, during=f"{old} to {new}")
-    assert [call.name for call in calls] == cost
-    words = [f"{call.name} of {call.bytes} bytes" for call in calls]
-    print(f"{old:>9} to {new:<9}:", *words or ["nothing"])
+    print(f"{old:>9} to {new:<9}:", *cost or ["nothing"])
 
 # %%
+# The counter uses the older names of ``all_gather_single`` and ``reduce_scatter_single``.
+#
 # A rank that has everything can keep its slice and drop the rest. Shards are joined by an
 # all-gather. A pending sum is settled by an all-reduce, or by a reduce-scatter if each rank wants
-# only a slice. The bytes shown, :math:`S`, are the whole matrix's. As :lesson:`ring_all_reduce`
-# counted, each of :math:`N` ranks sends :math:`S(N-1)/N` in an all-gather or a reduce-scatter, here
-# 32 bytes, and twice that in an all-reduce.
+# only a slice. Each of these works on the whole matrix, of :math:`S = 64` bytes. As
+# :lesson:`ring_all_reduce` counted, each of :math:`N` ranks sends :math:`S(N-1)/N` in an all-gather
+# or a reduce-scatter, here 32 bytes, and twice that in an all-reduce.
 #
 # Going from rows to columns is by nature an all-to-all: each rank has one block for each other
 # rank. DTensor uses that on accelerators. On the CPU it gathers everything and keeps a slice,
@@ -241,25 +241,27 @@ torch.manual_seed(0)
 left, right = torch.randn(4, 6), torch.randn(6, 4)
 
 
-def compute() -> tuple[list[Placement], torch.Tensor]:
+def compute() -> tuple[dict[str, tuple[Placement, list[str]]], torch.Tensor]:
     mesh = make_line()
     columns = distribute_tensor(left.to(current_device()), mesh, [Shard(1)])
     rows = distribute_tensor(right.to(current_device()), mesh, [Shard(0)])
-    with span("product"):
+    with CommDebugMode() as in_product:
         product = columns @ rows
-    with span("times 2"):
+    with CommDebugMode() as in_doubling:
         doubled = product * 2
-    with span("relu"):
+    with CommDebugMode() as in_relu:
         result = doubled.relu()
     assert_close(result.full_tensor().cpu(), (left @ right * 2).relu())
-    return [x.placements[0] for x in (product, doubled, result)], doubled.to_local()
+    steps = {
+        "product": (product.placements[0], calls_in(in_product)),
+        "times 2": (doubled.placements[0], calls_in(in_doubling)),
+        "relu": (result.placements[0], calls_in(in_relu)),
+    }
+    return steps, doubled.to_local()
 
 
-with record() as timeline:
-    (layouts, term_0), (_, term_1) = launch(compute, world_size=2)
-
-for step, placement in zip(["product", "times 2", "relu"], layouts, strict=True):
-    names = [call.name for call in timeline.collectives(rank=0, during=step)]
+(steps, term_0), (_, term_1) = launch(compute, world_size=2)
+for step, (placement, names) in steps.items():
     assert len(names) == (step == "relu")
     assert placement.is_partial() == (step != "relu")
     print(f"{step:>7}: gives {placement!r}, with", *names or ["no collective"])
@@ -271,42 +273,22 @@ assert not torch.allclose(term_0.relu() + term_1.relu(), (term_0 + term_1).relu(
 # ``doubled.relu()`` looks like a collective. Treat any operation on a DTensor as one that every
 # rank of the mesh must run: ``x.full_tensor()`` under ``if rank == 0`` hangs.
 #
-# Shards of unequal size
-# ----------------------
-# ``from_local`` doesn't communicate, so it has to assume that all shards are the size of this
-# rank's. Five rows on two ranks break that assumption.
-
-
-def five_rows() -> tuple[int, int, int]:
-    mesh, whole = make_line(), torch.arange(10.0, device=current_device()).view(5, 2)
-    shard = distribute_tensor(whole, mesh, [Shard(0)]).to_local()
-    guessed = DTensor.from_local(shard, mesh, [Shard(0)])
-    told = DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
-    assert_close(told.full_tensor(), whole)
-    return len(shard), guessed.shape[0], told.shape[0]
-
-
-counts = launch(five_rows, world_size=2)
-assert counts == [(3, 6, 5), (2, 4, 5)]
-for rank, (own, guessed, told) in enumerate(counts):
-    print(f"rank {rank} has {own} rows. It guesses {guessed} in all, and is told {told}.")
-
-# %%
-# The ranks disagree about the shape, and no error says so until a later collective goes wrong.
-# Whenever a dimension may not divide evenly, pass ``shape`` and ``stride``.
-#
 # Two dimensions at once
 # ----------------------
 # Back on the grid of four, a DTensor has two placements: one for ``"machine"`` and one for
 # ``"local"``. Mind the two kinds of dimension. A placement's position in the list is a dimension
-# of the *mesh*, and the number in ``Shard`` is a dimension of the *tensor*. So
+# of the *mesh*, and the number in ``Shard`` is a dimension of the *tensor*. So the script's
 # ``[Shard(0), Shard(1)]`` splits the rows between machines, and the columns within each.
 #
-# We change only the second placement. Predict who talks to whom.
+# We change only the second placement. Predict who talks to whom. ``CommDebugMode`` doesn't say
+# which ranks took part in a call, or its size, so here we use the course's ``record``.
+
+from everyrank import record, span
 
 
 def gather_within_machines() -> tuple[torch.Tensor, torch.Tensor]:
-    blocks = distribute_tensor(matrix.to(current_device()), make_grid(), [Shard(0), Shard(1)])
+    mesh = script.make_grid(current_device())
+    blocks = distribute_tensor(matrix.to(current_device()), mesh, [Shard(0), Shard(1)])
     with span("change"):
         strips = blocks.redistribute(placements=[Shard(0), Replicate()])
     return blocks.to_local(), strips.to_local()
@@ -341,7 +323,33 @@ figures.show(
 # runs the whole model on its own share of the batch, keeps the weights ``Replicate`` and the batch
 # ``Shard(0)``. That makes the gradients ``Partial``, and replicating those costs an all-reduce.
 # Shard the weights too, and the cost becomes an all-gather to use them and a reduce-scatter for
-# their gradients. Next, :lesson:`ddp_basics` trains a model with data parallelism.
+# their gradients.
+#
+# In depth: shards of unequal size
+# --------------------------------
+# ``from_local`` doesn't communicate, so it has to assume that all shards are the size of this
+# rank's. Five rows on two ranks break that assumption.
+
+
+def five_rows() -> tuple[int, int, int]:
+    mesh, whole = make_line(), torch.arange(10.0, device=current_device()).view(5, 2)
+    shard = distribute_tensor(whole, mesh, [Shard(0)]).to_local()
+    guessed = DTensor.from_local(shard, mesh, [Shard(0)])
+    told = DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+    assert_close(told.full_tensor(), whole)
+    return len(shard), guessed.shape[0], told.shape[0]
+
+
+counts = launch(five_rows, world_size=2)
+assert counts == [(3, 6, 5), (2, 4, 5)]
+for rank, (own, guessed, told) in enumerate(counts):
+    print(f"rank {rank} has {own} rows. It guesses {guessed} in all, and is told {told}.")
+
+# %%
+# The ranks disagree about the shape, and no error says so until a later collective goes wrong.
+# Whenever a dimension may not divide evenly, pass ``shape`` and ``stride``.
+#
+# Next, :lesson:`ddp_basics` trains a model with data parallelism.
 #
 # Exercise
 # --------
