@@ -5,12 +5,35 @@ Mixed precision
 Sixteen-bit numbers halve the memory of activations and, on an accelerator, multiply matrices
 several times faster. What do they break, and what must the ranks agree on to repair it?
 
-You will watch gradients vanish in float16, and rescue them with ``GradScaler``. Then one rank
-overflows, which is harmless under DDP and corrupts a run whose gradients are sharded. Read
-:lesson:`ddp_basics` and :lesson:`collectives` first.
+Training in float16 takes two additions to a DDP script: ``autocast`` and a ``GradScaler``. You will
+see why it needs both, and why an overflow on one rank is harmless under DDP and corrupts a run
+whose gradients are sharded. Read :lesson:`ddp_basics` and :lesson:`collectives` first.
 """
 
 # %%
+
+from everyrank import examples
+
+examples.show("ladder/ddp_float16.py", since="ladder/ddp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_float16.py")
+
+# %%
+# Many CPUs only emulate 16-bit arithmetic, slowly, so a CPU's speed says nothing about a GPU's. But
+# the losses should be those of one device in float32, to about the three decimals that we kept.
+
+import torch
+from torch.testing import assert_close
+
+in_float32 = examples.losses(examples.run("python one_device.py"))
+assert_close(examples.losses(output), in_float32, rtol=0, atol=2e-3)
+print("In float32:", *(f"{loss:.4f}" for loss in in_float32))
+
+# %%
+# For bfloat16, change the format in ``autocast``, and leave out the scaler.
+#
 # Two ways to spend sixteen bits
 # ------------------------------
 # A floating-point number has a sign, an *exponent*, which sets its range, and a *fraction*, which
@@ -20,8 +43,6 @@ overflows, which is harmless under DDP and corrupts a run whose gradients are sh
 # A number too small for its format becomes zero, which is *underflow*. One too large becomes
 # infinity, which is *overflow*. And a change of less than half the gap between neighbouring
 # numbers is rounded away. Predict what a thousand updates of 0.0001 do to a weight of 1.
-
-import torch
 
 print(f"{'':16}{'smallest':>10}{'largest':>10}{'gap at 1':>10}{'weight':>8}")
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -40,12 +61,10 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
 # forward and backward passes use 16 bits. Inside ``torch.autocast``, matrix products and
 # convolutions cast their inputs down, while delicate operations such as losses cast theirs up.
 # Call ``backward()`` outside it: each operation's gradient reuses the format of its forward pass.
-#
-# Many CPUs only emulate 16-bit arithmetic, slowly, so our model is tiny and we time nothing.
+# From here on we use a smaller model, to look inside it.
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.testing import assert_close
 
 from everyrank import check, current_device, figures, launch, record
 
@@ -57,11 +76,6 @@ labels = (inputs @ torch.randn(16, 10)).argmax(dim=2)  # (steps, batch)
 def make_model() -> nn.Sequential:
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 10))
-
-
-def loss_in(dtype: torch.dtype, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
-        return cross_entropy(model(x), y)
 
 
 model = make_model()
@@ -138,59 +152,43 @@ figures.show_curves(
 # GradScaler finds the scale
 # --------------------------
 # Any scale on the flat part of that curve will do, but the flat part moves as the gradients do, and
-# only its upper end shows itself, by an overflow. So ``torch.amp.GradScaler`` stays just below it.
+# only its upper end shows itself, by an overflow. So ``GradScaler`` stays just below it.
 # ``step`` unscales the gradients, and skips the update unless all are finite. ``update`` halves the
 # scale after a skip, and doubles it after 2,000 good steps. We wait only three, to see it happen.
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-
-FIRST_SCALE, PATIENCE, RATE = 2.0**16, 3, 0.5
+from torch.nn.utils import parameters_to_vector
 
 
 def my_share(batches: Tensor) -> Tensor:
     return batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(current_device())
 
 
-def train() -> tuple[Tensor, dict[str, Tensor]]:
+def loss_in_float16(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, torch.float16):
+        return cross_entropy(model(x), y)
+
+
+def train() -> tuple[Tensor, Tensor]:
     ddp = DistributedDataParallel(make_model().to(current_device()))
-    optimizer = torch.optim.SGD(ddp.parameters(), lr=RATE)
-    scaler = torch.amp.GradScaler(current_device().type, FIRST_SCALE, growth_interval=PATIENCE)
-    scales = [FIRST_SCALE]
+    optimizer = torch.optim.SGD(ddp.parameters(), lr=0.5)
+    scaler = torch.amp.GradScaler(current_device().type, growth_interval=3)
+    scales, weights = [scaler.get_scale()], [parameters_to_vector(ddp.parameters()).detach()]
     for x, y in zip(my_share(inputs), my_share(labels), strict=True):
         optimizer.zero_grad()
-        scaler.scale(loss_in(torch.float16, ddp, x, y)).backward()
+        scaler.scale(loss_in_float16(ddp, x, y)).backward()
         scaler.step(optimizer)
         scaler.update()
         scales.append(scaler.get_scale())
-    return torch.tensor(scales), ddp.module.state_dict()
+        weights.append(parameters_to_vector(ddp.parameters()).detach())
+    return torch.tensor(scales), torch.stack(weights)
 
 
 (scales, weights), rank_1 = launch(train)
 assert_close(rank_1, (scales, weights))
-
-# %%
-# The reference is one float32 process that leaves out the same batches, and follows the rule by
-# hand. The weights should agree up to the rounding of float16.
-
-skipped = scales.diff() < 0
-reference, scale, good_steps = make_model(), FIRST_SCALE, 0
-optimizer = torch.optim.SGD(reference.parameters(), lr=RATE)
-for step, (x, y) in enumerate(zip(inputs, labels, strict=True)):
-    assert scales[step] == scale
-    if skipped[step]:
-        scale, good_steps = scale / 2, 0
-        continue
-    optimizer.zero_grad()
-    loss_in(torch.float32, reference, x, y).backward()
-    optimizer.step()
-    good_steps += 1
-    if good_steps == PATIENCE:
-        scale, good_steps = scale * 2, 0
-
-assert skipped.any()
-assert_close(weights, reference.state_dict(), rtol=0, atol=2e-3)
-print("Both ranks follow the rule, and end with the weights of one float32 process.")
+skipped = (weights.diff(dim=0) == 0).all(dim=1)
+assert skipped.any() and torch.equal(skipped, scales[1:] == scales[:-1] / 2)
 
 # %%
 
@@ -229,13 +227,13 @@ def bad_backward(model: nn.Module) -> torch.amp.GradScaler:
 
     next(m for m in model.modules() if isinstance(m, nn.Linear)).register_forward_pre_hook(plant)
     scaler = torch.amp.GradScaler(current_device().type, init_scale=1024)
-    loss = loss_in(torch.float16, model, my_share(inputs)[0], my_share(labels)[0])
+    loss = loss_in_float16(model, my_share(inputs)[0], my_share(labels)[0])
     scaler.scale(loss).backward()
     return scaler
 
 
 def try_to_step(scaler: torch.amp.GradScaler, parameters: list[nn.Parameter]) -> str:
-    scaler.step(torch.optim.SGD(parameters, lr=RATE))
+    scaler.step(torch.optim.SGD(parameters, lr=0.5))
     scaler.update()
     return "skipped" if scaler.get_scale() < 1024 else "stepped"
 
@@ -256,8 +254,6 @@ print("DDP, by rank:", verdicts)
 # Now *shard* the gradients, as :lesson:`zero_from_scratch` will to save memory. A reduce-scatter
 # leaves each rank only its own shard of the sum, and each rank updates only that shard of the
 # weights. (We assume that every parameter has a gradient.) Predict: which rank skips?
-
-from torch.nn.utils import parameters_to_vector
 
 
 def with_shards(agree: bool) -> str:
@@ -312,8 +308,8 @@ print("With the flag, and with FSDP2, both ranks skip.")
 # You need such a flag wherever ranks own different parameters, as in :lesson:`mixture_of_experts`
 # and :lesson:`pipeline_parallel`.
 #
-# The precision of the reduction
-# ------------------------------
+# In depth: the precision of the reduction
+# ----------------------------------------
 # Under DDP with autocast, gradients are float32, and so is their all-reduce: mixed precision saves
 # no traffic. FSDP2 can instead cast the weights themselves for the forward and backward passes,
 # with ``param_dtype``. Then the gradients are summed in that format too, unless you ask for
