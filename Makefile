@@ -19,10 +19,10 @@ endif
 
 # What a target needs beside everyrank and its dependencies. Depending on $(HAVE)/name installs
 # NEEDS.name, at the versions in requirements.txt.
-NEEDS.lesson-cifar_training := pyarrow
-NEEDS.lesson-fast_cifar := pyarrow
+NEEDS.lesson-cifar_training := deepspeed pyarrow torchvision
+NEEDS.lesson-fast_cifar := pyarrow torchvision
 NEEDS.lesson-frameworks := accelerate lightning transformers
-NEEDS.lesson-real_deepspeed := deepspeed pyarrow
+NEEDS.lesson-real_deepspeed := deepspeed pyarrow torchvision
 NEEDS.lesson-testing_on_any_device := expecttest pytest
 LESSONS_NEED := $(sort $(foreach name,$(filter NEEDS.lesson-%,$(.VARIABLES)),$($(name))))
 NEEDS.lab := $(LESSONS_NEED) ipykernel jupyterlab
@@ -171,8 +171,9 @@ endif
 	@mkdir -p $(@D) && grep '^[A-Za-z].*==' requirements.txt >$@
 
 # PyTorch's indexes have only some versions of other packages, so no other pin applies to them.
+pin = $(shell grep -o '^$(1)==[^ ]*' requirements.txt)
 from_torch_index = $(if $(INDEX.$(TORCH)),$(PIP) install \
-  --index-url $(TORCH_MIRROR)/$(INDEX.$(TORCH)) $(shell grep -o '^$(1)==[^ ]*' requirements.txt))
+  --index-url $(TORCH_MIRROR)/$(INDEX.$(TORCH)) $(foreach name,$(1),$(call pin,$(name))))
 
 $(HAVE)/everyrank: | $(HAVE)/pins.txt
 	@# An older pip, such as Debian 12's, discards PyTorch's packages over how their names are spelt.
@@ -193,6 +194,7 @@ $(HAVE)/colab-kernel: | $(HAVE)/test-colab
 	@touch $@
 
 $(HAVE)/%: | $(HAVE)/everyrank
-	$(if $(filter torchvision,$(NEEDS.$*)),$(call from_torch_index,torchvision))
+	@# Naming torch too keeps pip from replacing it to suit torchvision.
+	$(if $(filter torchvision,$(NEEDS.$*)),$(call from_torch_index,torchvision torch))
 	$(PIP) install --constraint $(HAVE)/pins.txt $(or $(sort $(NEEDS.$*)),$(error NEEDS.$* is not set))
 	@touch $@

@@ -76,7 +76,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - run: git config --global --add safe.directory "$PWD"
-      - run: sed -i 's/^torch==.*/torch==2.11.0/' requirements.txt
+      - run: sed -i 's/^torch==.*/torch==2.11.0/; s/^torchvision==.*/torchvision==0.26.0/' requirements.txt
       # Without lint, since mypy would read the older PyTorch's types.
       - run: make test test-tools test-colab TORCH=cpu
       - run: .venv/bin/python -c "import torch; assert torch.__version__.startswith('2.11.')"

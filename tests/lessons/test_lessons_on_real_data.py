@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from everyrank._base.lessons import all_lessons, find_lesson
-from everyrank.cifar import Split, load_cifar10, normalize
+from everyrank import examples
+from everyrank._base.lessons import all_lessons
+from everyrank.cifar import load_cifar10, normalize
 
 READERS = [
     name
@@ -30,12 +31,10 @@ def test_whitening_evens_out_images_whose_colour_has_no_fine_detail():
     torch.manual_seed(0)
     colour = nn.functional.interpolate(150 * torch.rand(64, 3, 4, 4), size=32, mode="bilinear")
     images = (colour + 100 * torch.rand(64, 1, 32, 32)).to(torch.uint8)
-    [cell] = [c for c in find_lesson("fast_cifar").read().split("# %%") if "linalg.eigh" in c]
-    names = {"sample": Split(images, None), "assert_close": torch.testing.assert_close}
-    exec(cell, {"torch": torch, "nn": nn, "normalize": normalize}, names)
+    whitening = examples.load("cifar_fast.py").whitening(images)
 
-    assert names["variances"].min() < 1e-4  # as in photographs
-    filters = names["whitening"].float().reshape(12, 3, 2, 2)
+    assert whitening.norm(dim=1).max() ** -2 < 1e-4  # The least variance, as in photographs
+    filters = whitening.float().reshape(12, 3, 2, 2)
     features = nn.functional.conv2d(normalize(images), filters, stride=2)
     assert features.square().mean(dim=(0, 2, 3)).tolist() == pytest.approx([1] * 12, abs=0.01)
 

@@ -106,6 +106,8 @@ def test_a_lesson_gets_only_what_it_uses(clone):
         signs |= {"accelerate": "from accelerate ", "transformers": "from transformers "}
         signs |= {"lightning": "import lightning", "pytest": '"pytest ', "expecttest": '"pytest '}
         used = {package for package, sign in signs.items() if sign in lesson.read()}
+        scripts = {"deepspeed.py": {"deepspeed", "torchvision"}, "fast.py": {"torchvision"}}
+        used = used.union(*(scripts[end] for end in scripts if f"cifar_{end}" in lesson.read()))
         assert would_install(clone, "run", f"LESSON={name}") == used, name
 
 
@@ -184,6 +186,29 @@ def test_an_environment_follows_the_targets_the_pins_and_the_build(clone):
     make(clone, "run", "TORCH=default")
     assert installed(clone)["torch"] == PINS["torch"]
     assert "torchvision" not in installed(clone)
+
+
+def test_the_documented_way_to_the_cifar_extra_keeps_the_readers_torch(tmp_path):
+    venv.create(tmp_path / ".venv", symlinks=True)
+    [packages] = tmp_path.glob(".venv/lib/*/site-packages")
+    (packages / "pip").symlink_to(metadata.distribution("pip").locate_file("pip"))
+    (packages / "torch.py").write_text("__version__ = '2.11.0+cpu'")
+    for torch, torchvision in (("2.11.0", "0.26.0"), ("2.14.0", "0.29.0")):
+        wheel(tmp_path / "pypi", "torch", torch)
+        wheel(tmp_path / "pypi", "torchvision", torchvision, f"torch=={torch}")
+    wheel(tmp_path, "torch", "2.11.0+cpu")
+    zipfile.ZipFile(tmp_path / "torch/torch-2.11.0+cpu-py3-none-any.whl").extractall(packages)
+    wheel(tmp_path / "pypi", "deepspeed", PINS["deepspeed"], "torch")
+    wheel(tmp_path / "pypi", "pyarrow", PINS["pyarrow"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wheel(tmp_path / "pypi", "everyrank", "1", "torch", *project["optional-dependencies"]["cifar"])
+
+    [line] = re.findall(r'(?m)^pip install "\.\[cifar\]".*', (ROOT / "docs/install.md").read_text())
+    command = "python -m " + line.replace(".[cifar]", "everyrank")
+    env = offline(tmp_path) | {"PATH": f"{tmp_path}/.venv/bin:{os.environ['PATH']}"}
+    subprocess.run(["sh", "-c", command], cwd=tmp_path / ".venv", env=env, check=True)
+    wanted = {"torch": "2.11.0+cpu", "torchvision": "0.26.0", "deepspeed": PINS["deepspeed"]}
+    assert installed(tmp_path).items() >= wanted.items()
 
 
 def test_the_course_admits_what_colab_has():

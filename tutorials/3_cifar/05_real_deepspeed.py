@@ -13,8 +13,8 @@ This lesson needs the DeepSpeed library, but no GPU and no compiler.
 """
 
 # %%
-# One config
-# ----------
+# One digit
+# ---------
 # DeepSpeed is an optional part of the course, so the lesson looks for it first. Install it into the
 # environment that has PyTorch:
 #
@@ -34,10 +34,57 @@ if installed is None:
     )
 
 # %%
-# The config turns on four things that two implementations could disagree about: accumulation,
+# The script is that of :lesson:`cifar_training`, unchanged. One line of its config shards the
+# optimizer's state, the gradients and the weights. (At stage 3 DeepSpeed leaves small tensors
+# whole, and all of ours are small, so that line also lowers the threshold to zero.)
+
+from everyrank import cifar, examples
+
+examples.show("cifar_stage3.json", since="cifar_deepspeed.json")
+
+# %%
+# As in that lesson, the images are CIFAR-10's, or generated shapes if you are offline.
+
+data = cifar.lesson_data(share=True)
+source = "Generated shapes, not CIFAR-10" if data.generated else data.name
+
+# %%
+
+output = examples.show_run(
+    "torchrun --standalone --nproc-per-node 2 cifar_deepspeed.py "
+    "--deepspeed_config cifar_stage3.json --max-steps 40 --log-interval 10"
+)
+
+# %%
+# Sharding should not change what is learned. Here is the script's loop at stage 0, where each rank
+# holds everything, on the course's own engine.
+
+import torch
+
+from everyrank import launch
+
+script = examples.load("cifar_deepspeed.py")
+train_set, _ = data.with_transform(examples.load("cifar_data.py").scale)
+
+
+def unsharded() -> torch.Tensor:
+    model, config = script.make_model(), examples.path("cifar_deepspeed.json")
+    engine, _, loader, _ = cifar.initialize(model=model, training_data=train_set, config=config)
+    return script.train(engine, loader, epochs=1, max_steps=40).view(4, -1).mean(dim=1)
+
+
+means = torch.stack(launch(unsharded)).mean(dim=0)
+torch.testing.assert_close(torch.tensor(examples.losses(output)), means, rtol=0.01, atol=0)
+print("stage 0 has the same losses, to within 1%")
+
+# %%
+# ReLU and max-pooling amplify rounding, so a stricter test needs another model.
+#
+# One config
+# ----------
+# This config turns on four things that two implementations could disagree about: accumulation,
 # clipping, weight decay and a warm-up. ``"torch_adam"`` makes DeepSpeed use PyTorch's Adam, where
-# it would otherwise compile its own. At stage 3 it leaves small tensors whole, and all of ours are
-# small, so the config lowers that threshold to zero.
+# it would otherwise compile its own.
 
 import contextlib
 import io
@@ -47,12 +94,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from everyrank import check, cifar, current_device, figures, launch
+from everyrank import check, current_device, figures
 
 STEPS, BATCH, ACCUMULATION = 20, 64, 2
 RATE, WARMUP, DECAY, LIMIT = 1e-2, 5, 0.1, 0.2
@@ -77,8 +123,6 @@ def ds_config(stage: int) -> dict[str, Any]:
 # smooth, so that differences in rounding stay small enough for a real one to show. One plain
 # process gives the reference. DeepSpeed's warm-up starts its clock after the first update.
 
-data = cifar.lesson_data()
-source = "Generated shapes, not CIFAR-10" if data.generated else data.name
 torch.manual_seed(0)
 batches = torch.randperm(len(data.train.labels))[: 2 * BATCH].repeat(STEPS // 2)
 inputs = F.avg_pool2d(cifar.normalize(data.train.images[batches]), 4).reshape(STEPS, BATCH, 192)
@@ -134,9 +178,9 @@ def drive(engine: Any) -> torch.Tensor:
 
 # %%
 # ``deepspeed.initialize`` takes the model and the config, and joins the process group that
-# ``launch`` has made. Three settings come first. Two keep DeepSpeed on this rank's device, whose
-# index it takes from ``LOCAL_RANK``. The third switches off an all-reduce for CPUs that it would
-# have to compile.
+# ``launch`` has made. Three settings come first, as in the script. Two keep DeepSpeed on this
+# rank's device, whose index it takes from ``LOCAL_RANK``. The third switches off an all-reduce for
+# CPUs that it would have to compile.
 
 
 def on_deepspeed(config: dict[str, Any]) -> dict[str, Any]:

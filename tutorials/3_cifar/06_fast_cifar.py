@@ -4,11 +4,36 @@ Making CIFAR-10 fast
 
 Your training is correct, and slow. Where does the time go, and which of the usual tips will help?
 
-You will profile an ordinary loop, remove its costs one at a time while checking that the losses
-stay the same, and then change the training itself so that it needs fewer images. Read
-:lesson:`cifar_training` first. Like that lesson, this one uses generated shapes unless you have the
-real data, and its times are one CPU's.
+You will run a fast script, and then find out why it is fast: profile an ordinary loop, remove its
+costs one at a time while checking that the losses stay the same, and change the training itself so
+that it needs fewer images. Read :lesson:`cifar_training` first. The times here are one CPU's.
 """
+
+# %%
+# The script
+# ----------
+# This is where the lesson ends up: plain PyTorch, with no ``DataLoader`` in the loop, a first layer
+# that is computed and not learned, and an optimizer of its own for the convolutions.
+
+from everyrank import examples
+
+examples.show("cifar_fast.py")
+
+# %%
+# As in :lesson:`cifar_training`, the images are CIFAR-10's, or generated shapes if you are offline.
+
+from everyrank.cifar import LeNet, Split, lesson_data, normalize
+
+data = lesson_data(share=True)
+source = "Generated shapes, not CIFAR-10" if data.generated else data.name
+
+# %%
+# Here are its first updates. Without the last two flags it runs three epochs and scores the model.
+
+output = examples.show_run(
+    "torchrun --standalone --nproc-per-node 2 cifar_fast.py --max-steps 4 --log-interval 1"
+)
+assert examples.losses(output)[-1] < examples.losses(output)[0]
 
 # %%
 # Profile first
@@ -30,10 +55,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from everyrank import check, current_device, figures, launch, record, span
-from everyrank.cifar import LeNet, Split, lesson_data, normalize
 
-data = lesson_data()
-source = "Generated shapes, not CIFAR-10" if data.generated else data.name
 shuffled = torch.randperm(len(data.train.labels), generator=torch.Generator().manual_seed(0))
 sample = Split(*(tensor[shuffled[:640]] for tensor in data.train))
 PHASES = ["data", "forward", "backward", "optimizer"]
@@ -209,14 +231,14 @@ figures.show_bars(
 # In the *input*, neighbouring pixels are nearly equal, so a patch's brightness drowns its edges.
 # **Whitening** is a fixed first layer that rotates each 2 by 2 patch onto its principal components
 # and scales them all to one variance. The weakest components, fine patterns of colour, have
-# thousands of times less variance than brightness has, so we find them in float64.
+# thousands of times less variance than brightness has, so the script finds them in float64.
+
+script = examples.load("cifar_fast.py")
+whitening = script.whitening(sample.images)  # (12 features, 12 values in a patch)
 
 patches = nn.functional.unfold(normalize(sample.images), 2, stride=2).transpose(0, 1).flatten(1)
 covariance = patches.double() @ patches.double().T / patches.shape[1]
-variances, directions = torch.linalg.eigh(covariance)
-whitening = (directions / variances.sqrt()).T  # (12 features, 12 values in a patch)
-
-assert variances.max() > 2000 * variances.min()
+assert torch.linalg.cond(covariance) > 2000  # the largest variance over the smallest
 assert_close(whitening @ covariance @ whitening.T, torch.eye(12, dtype=torch.float64))
 
 # %%
@@ -225,54 +247,25 @@ assert_close(whitening @ covariance @ whitening.T, torch.eye(12, dtype=torch.flo
 # weakest has a variance of only 0.0001.
 #
 # In the *gradient* of a weight matrix, a few singular values dwarf the rest. **Muon** keeps the
-# singular vectors of the momentum and evens out its singular values. Three rounds of a polynomial,
-# with Jordan's coefficients, get close enough without a decomposition. PyTorch has
+# singular vectors of the momentum and evens out its singular values. The three rounds of a
+# polynomial in ``orthogonalize`` get close enough without a decomposition. PyTorch has
 # ``torch.optim.Muon``, but it takes only matrices, and a convolution's weight has four dimensions.
-
-
-def orthogonalize(gradient: torch.Tensor) -> torch.Tensor:
-    x = gradient.flatten(1) / gradient.norm()
-    for _ in range(3):
-        gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
-    return x.view(gradient.shape)
-
-
-def block(inputs: int, outputs: int) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    return nn.Sequential(convolution, nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU())
+#
+# The script's network now runs three times, at a constant rate. It sees each image once, so its
+# training loss is also a fair test. DDP has averaged the gradients before Muon sees them, so the
+# replicas' weights stay equal. Our Muon assumes that every convolution that isn't frozen gets a
+# gradient.
 
 
 def race(split: Split, whiten: bool, muon: bool) -> torch.Tensor:
-    torch.manual_seed(0)
-    stem = nn.Conv2d(3, 12, 2, stride=2, bias=False).requires_grad_(False)
-    stem.weight.copy_((whitening if whiten else torch.eye(12)).reshape(12, 3, 2, 2))
-    head = [nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
-    model = nn.Sequential(stem, block(12, 24), block(24, 48), block(48, 64), *head)
-    ddp = DistributedDataParallel(model.to(current_device()))
-
-    trained = [p for p in model.parameters() if p.requires_grad]
-    momenta = {p: torch.zeros_like(p) for p in trained if muon and p.ndim == 4}
-    adam = torch.optim.Adam([p for p in trained if p not in momenta], 1e-2, fused=True)
-    images, labels = (t[dist.get_rank() :: dist.get_world_size()] for t in split)
-    losses = []
-    for x, y in zip(images.split(64), labels.split(64), strict=True):
-        loss = cross_entropy(ddp(normalize(x.to(current_device()))), y.to(current_device()))
-        loss.backward()
-        adam.step()
-        for weight, momentum in momenta.items():
-            weight.detach().sub_(orthogonalize(momentum.mul_(0.6).add_(weight.grad)), alpha=0.1)
-        ddp.zero_grad()
-        losses.append(loss.detach())
-    mean = torch.stack(losses) / dist.get_world_size()
+    model = script.make_model(whitening if whiten else torch.eye(12)).to(current_device())
+    images, labels = (tensor.to(current_device()) for tensor in split)
+    batches = torch.arange(len(labels)).view(-1, 128)
+    losses = script.train(model, images, labels, batches, [1.0] * len(batches), muon)
+    mean = torch.stack(list(losses)) / dist.get_world_size()
     dist.all_reduce(mean)
     return mean
 
-
-# %%
-# One small network runs three times. It sees each image once, so its training loss is also a fair
-# test. DDP has averaged the gradients before Muon sees them, so the replicas' weights stay equal.
-# Our Muon assumes that every convolution that isn't frozen gets a gradient.
 
 once = Split(*(tensor[shuffled[:7680]] for tensor in data.train))
 curves = {
@@ -302,11 +295,10 @@ figures.show_curves(
 #
 # The whole recipe
 # ----------------
-# :doc:`The course's trainer </cifar>` puts these ideas together. It adds label smoothing, a rate
-# that falls linearly to zero, shifts of a pixel, and flips that alternate between epochs, so that
-# two epochs in a row never show the same side of an image. On one machine's CPUs it also averages
-# gradients through shared memory, with a DDP communication hook. :doc:`/performance` plots its
-# accuracy against time.
+# :doc:`The course's trainer </cifar>` goes further than the script. It adds a wider network, label
+# smoothing, shifts of a pixel, and flips that alternate between epochs, so that two epochs in a row
+# never show the same side of an image. On one machine's CPUs it also averages gradients through
+# shared memory, with a DDP communication hook. :doc:`/performance` plots its accuracy against time.
 #
 # .. code-block:: bash
 #
@@ -321,9 +313,10 @@ figures.show_curves(
 #
 # Exercise
 # --------
-# Above, every rank calls ``orthogonalize`` on the same gradients. Share that work: each gradient is
-# the job of one rank, and all ranks return all the results.
+# In the script, every rank calls ``orthogonalize`` on the same gradients. Share that work: each
+# gradient is the job of one rank, and all ranks return all the results.
 
+orthogonalize = script.orthogonalize
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
