@@ -5,47 +5,43 @@ More than one machine
 Your script trains on all the devices of one machine, and now you have two machines. How do their
 processes find each other, and what breaks when they no longer share a disk?
 
-You will join two ``torchrun`` agents into one job, see which connections it opens, and get a Slurm
-script to copy. One computer plays both machines, so you need no cluster and no special rights.
-Read :lesson:`ddp_basics` first.
+You will run the DDP script as one job on two machines, get a Slurm script to copy, and see which
+connections a job opens. One computer plays both machines, so you need no cluster and no special
+rights. Read :lesson:`ddp_basics` first.
 """
 
 # %%
-# One agent on each machine
-# -------------------------
-# ``torchrun`` can't start a process on another machine. You, or a scheduler, start one ``torchrun``
-# on each machine, or *node* in its terms. That process is the machine's *agent*. The agents meet
-# at an address that you give to all of them, and work out who gets which ranks. Each then starts
-# its own ranks, which ``torchrun`` calls *workers*. The meeting is the *rendezvous*:
+# The same script, on two machines
+# --------------------------------
+# Nothing in the ladder's DDP script mentions machines, and nothing in it has to change.
+
+from everyrank import examples
+
+examples.show("ladder/ddp.py")
+
+# %%
+# Only the command does. ``torchrun`` can't start a process on another machine. You, or a scheduler,
+# start one ``torchrun`` on each machine, or *node* in its terms. That process is the machine's
+# *agent*. The agents meet at an address that you give to all of them, and work out who gets which
+# ranks. Each then starts its own ranks, which ``torchrun`` calls *workers*. The meeting is the
+# *rendezvous*:
 #
 # .. code-block:: bash
 #
 #    # on machine A
-#    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --master-port 29500 --node-rank 0 job.py
+#    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --master-port 29500 --node-rank 0 ddp.py
 #    # on machine B
-#    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --master-port 29500 --node-rank 1 job.py
+#    torchrun --nnodes 2 --nproc-per-node 2 --master-addr A --master-port 29500 --node-rank 1 ddp.py
 #
-# Our job trains with DDP, and nothing in it mentions machines. It stays on the CPU, because our two
-# machines would otherwise both claim device 0. Each worker reports the variables that its agent
-# gave it, its weights, and its open TCP connections.
-
-from everyrank import examples
-
-examples.show("where_am_i.py", "train", "main")
-
-# %%
-# We run both commands at once, each in a folder that stands for its machine's disk. Before you do,
-# predict: what are the rank and the local rank of machine B's first worker?
+# To try that on one computer, use two terminals, write ``127.0.0.1`` for ``A``, and set
+# ``EVERYRANK_DEVICE=cpu``, or both machines would claim device 0. So do we, and run each command in
+# a folder that stands for its machine's disk.
 
 import contextlib
-import json
 import random
 import socket
 import tempfile
 from pathlib import Path
-
-import torch
-from torch.testing import assert_close
 
 scratch = tempfile.TemporaryDirectory()
 disks = {machine: Path(scratch.name, machine) for machine in "AB"}
@@ -61,13 +57,57 @@ def free_port() -> int:
     raise OSError("found no free port on 127.0.0.1")
 
 
-def run_agents(**flags: str) -> list[dict]:
-    """Run torchrun with each machine's flags. Print and return the reports, in rank order."""
-    outputs = examples.run_together(
-        {disks[name]: f"torchrun --nnodes 2 {flags[name]} examples/where_am_i.py" for name in flags}
-    )
+def run_agents(script: str, **flags: str) -> list[str]:
+    """Run torchrun on each machine, with that machine's flags, and return what each printed."""
+    start = "EVERYRANK_DEVICE=cpu torchrun --nnodes 2"
+    return examples.run_together({disks[name]: f"{start} {flags[name]} {script}" for name in flags})
+
+
+def numbered() -> dict[str, str]:
+    meeting = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    return {"A": f"{meeting} --node-rank 0", "B": f"{meeting} --node-rank 1"}
+
+
+on_a, on_b = run_agents("ddp.py", **numbered())
+print(on_a, end="")
+one_device = examples.run("EVERYRANK_DEVICE=cpu python one_device.py")
+assert examples.losses(on_a) == examples.losses(one_device) and "loss" not in on_b
+
+# %%
+# Those are the losses of one device. They appear on machine A alone, because rank 0 is there.
+#
+# A Slurm script to copy
+# ----------------------
+# On most clusters Slurm chooses the machines. ``sbatch`` runs a script once, on one of them, and
+# ``srun`` in that script starts a command on all of them. Ask for one task on each node, the agent,
+# and leave the workers to it. This script does that, with a rendezvous that needs no
+# ``--node-rank``, as `Letting the agents number themselves`_ explains.
+
+examples.show("train.sbatch")
+
+# %%
+# Add your site's ``--partition`` and ``--account``. The port comes from the job's number, so two
+# jobs are unlikely to want the same one. ``--kill-on-bad-exit`` stops all the nodes when one agent
+# fails, where they might otherwise wait for it at your expense. :doc:`/cluster` has commands for
+# ``srun`` alone and for ``mpirun``.
+#
+# Who gets which rank
+# -------------------
+# To look inside such a job, we have each worker report the variables that its agent gave it, its
+# weights, and its open TCP connections.
+
+examples.show("where_am_i.py", "main")
+
+# %%
+# Predict: what are the rank and the local rank of machine B's first worker?
+
+import json
+
+
+def tabulate(outputs: list[str]) -> list[dict]:
+    """Print and return the workers' reports, in rank order."""
     reports = []
-    for name, output in zip(flags, outputs, strict=True):
+    for name, output in zip(disks, outputs, strict=True):
         lines = [line for line in output.splitlines() if line.startswith("{")]
         reports += [json.loads(line) | {"machine": name} for line in lines]
     reports.sort(key=lambda report: report["RANK"])
@@ -79,15 +119,9 @@ def run_agents(**flags: str) -> list[dict]:
     return reports
 
 
-static = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-reports = run_agents(A=f"{static} --node-rank 0", B=f"{static} --node-rank 1")
-
+reports = tabulate(run_agents("where_am_i.py", **numbered()))
 places = [(r["machine"], r["LOCAL_RANK"]) for r in reports]
 assert places == [("A", 0), ("A", 1), ("B", 0), ("B", 1)]
-one_process = examples.load("where_am_i.py").train(0, 1, wrap=lambda model: model)
-for r in reports:
-    assert_close(torch.tensor(r["weight"]), one_process)
-print("All four ranks hold the weights that one process gets on the whole batch.")
 
 # %%
 # On one machine the rank and the local rank are equal, so mixing them up does no harm until today.
@@ -164,7 +198,7 @@ figures.show(
 #
 # Letting the agents number themselves
 # ------------------------------------
-# So far the rendezvous was *static*: you numbered the machines, and each needed its own command.
+# Our rendezvous was *static*: we numbered the machines, and each needed its own command.
 # With ``--rdzv-backend c10d`` all run the same command, and the agents number themselves. That
 # suits a scheduler, and lets a job regroup when a machine is replaced. ``--rdzv-endpoint`` is the
 # meeting address, and ``--rdzv-id`` a name for the job.
@@ -174,30 +208,18 @@ figures.show(
 # ``--local-addr``: their names are two spellings of loopback. This time B has only one worker.
 
 c10d = f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-id lesson"
-reports = run_agents(
+outputs = run_agents(
+    "where_am_i.py",
     A=f"{c10d} --rdzv-conf is_host=1 --local-addr localhost --nproc-per-node 2 --node-rank 0",
     B=f"{c10d} --rdzv-conf is_host=0 --local-addr 127.0.0.1 --nproc-per-node 1 --node-rank 1",
 )
+reports = tabulate(outputs)
 assert [(r["machine"], r["LOCAL_RANK"]) for r in reports] == [("B", 0), ("A", 0), ("A", 1)]
 
 # %%
 # ``--node-rank`` was ignored. The agents sorted themselves by name, so **rank 0 need not be on the
 # machine where they met**. Notice too that ``RANK % LOCAL_WORLD_SIZE`` would be the wrong local
 # rank on A. Read the variables, and don't compute them.
-#
-# A Slurm script to copy
-# ----------------------
-# On most clusters Slurm chooses the machines. ``sbatch`` runs a script once, on one of them, and
-# ``srun`` in that script starts a command on all of them. Ask for one task on each node, the agent,
-# and leave the workers to it. This is ``examples/train.sbatch``:
-
-examples.show("train.sbatch")
-
-# %%
-# Add your site's ``--partition`` and ``--account``. The port comes from the job's number, so two
-# jobs are unlikely to want the same one. ``--kill-on-bad-exit`` stops all the nodes when one agent
-# fails, where they might otherwise wait for it at your expense. :doc:`/cluster` has commands for
-# ``srun`` alone and for ``mpirun``.
 #
 # Without a shared disk
 # ---------------------
@@ -208,6 +230,7 @@ examples.show("train.sbatch")
 # that job belongs to *local* rank 0. Unless the disk is shared after all: then the machines would
 # write over each other, and it is global rank 0's again.
 
+import torch
 import torch.distributed as dist
 
 from everyrank import check, current_device, launch
