@@ -10,11 +10,36 @@ Read :lesson:`ddp_basics` first.
 """
 
 # %%
+# One word wrong
+# --------------
+# DDP hides your model's own methods, so it is tempting to reach for ``model.module`` and call that.
+# Here is the ladder's DDP script with that one change.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_bypassed.py", since="ladder/ddp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_bypassed.py")
+
+# %%
+# There is no error, and the loss falls. Nothing in that log gives the bug away. But a distributed
+# program is only a faster way to compute what one process would compute on the whole batch, so
+# there is a right answer to hold it against.
+
+wrong, right = examples.losses(output), examples.losses(examples.run("python one_device.py"))
+print("two ranks: ", *(f"{loss:.4f}" for loss in wrong))
+print("one device:", *(f"{loss:.4f}" for loss in right))
+assert abs(wrong[0] - right[0]) < 2e-4 and abs(wrong[1] - right[1]) > 1e-3
+
+# %%
+# They part after the first update. That comparison is this lesson's one test.
+#
 # The yardstick
 # -------------
-# A distributed program is a faster way to compute what one process would compute on the whole
-# batch. So there is a right answer, and on a small problem it is cheap. Here is a small problem:
-# 64 samples, four classes and two layers, in float64 so that rounding can't be taken for a bug.
+# On a small problem the right answer is cheap. Ours has 64 samples, four classes and two layers, in
+# float64 so that rounding can't be taken for a bug.
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,7 +51,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from everyrank import check, current_device, examples, figures, launch
+from everyrank import check, current_device, figures, launch
 
 torch.manual_seed(1)
 inputs = torch.randn(64, 8, dtype=torch.float64)
@@ -85,9 +110,8 @@ def compare(name: str, run: Callable[[bool], Tensor], expected: Tensor) -> None:
 # %%
 # 1. Going around the wrapper
 # ---------------------------
-# DDP hides your model's own methods, so it is tempting to reach for ``ddp.module`` and call that.
-# But it is DDP's ``forward`` that prepares the averaging of gradients. Without it, ``backward()``
-# sends nothing and each rank trains a model of its own.
+# This is the script's bug. It is DDP's ``forward`` that prepares the averaging of gradients.
+# Without it, ``backward()`` sends nothing and each rank trains a model of its own.
 
 
 def around_the_wrapper(fixed: bool) -> Tensor:
@@ -98,7 +122,7 @@ def around_the_wrapper(fixed: bool) -> Tensor:
 compare("calling ddp.module", around_the_wrapper, train(make_model(), [(inputs, labels)] * 30))
 
 # %%
-# Would you have seen it in the logs? Before you look, guess which run reports the lower loss.
+# Can you at least count on a bug to make the loss worse? Guess which run reports the lower one.
 
 
 def logged(fixed: bool) -> tuple[Tensor, Tensor]:
@@ -128,8 +152,9 @@ figures.show_curves(
 )
 
 # %%
-# Half the data is easier to fit, so the broken run looks like an improvement. Send every training
-# pass through the wrapper, and keep ``ddp.module`` for saving and evaluating.
+# When the same samples come round again, half of them are easier to fit, so the broken run looks
+# like an improvement. Send every training pass through the wrapper, and keep ``ddp.module`` for
+# saving and evaluating.
 #
 # 2. The same epoch, again and again
 # ----------------------------------
