@@ -5,33 +5,88 @@ Slow jobs
 Your job trains correctly, and takes three times as long as it should. Where does the time go?
 
 A slow job is usually a waiting job. Its processes, the *ranks*, average their gradients in every
-step with an *all-reduce*. That is a *collective*, a call that all ranks must make, so a rank that
-comes early waits for the rest. Who waits tells you the cause: all ranks but one, all ranks for
-their data, or all ranks for the network.
-
-To see who waits in your own job, :doc:`install the course </install>` and put
-``-m everyrank watch`` before your script's name:
-
-.. code-block:: bash
-
-   torchrun --nproc-per-node 8 -m everyrank watch --out run train.py
-
-When the job ends, that prints a summary with a verdict. This lesson plants each cause in turn, so
-that you can read the summary and know the cure. Then it looks inside a step with PyTorch's
-profiler, and measures how much of the hardware is at work.
+step with an *all-reduce*, a call that all must make, so a rank that comes early waits for the rest.
+Who waits tells you the cause: all ranks but one, all ranks for their data, or all ranks for the
+network. You will find the first with PyTorch's profiler, and then have the course's tool name each.
+On GPUs, with NCCL, that tool can name only the first two, and the third takes the profiler.
 """
 
 # %%
-# A job with nothing wrong
-# ------------------------
-# Here is an ordinary ``DistributedDataParallel`` (DDP) loop, as in :lesson:`ddp_basics`, on the
-# course's small transformer, :mod:`~everyrank.tiny`. It takes its batches from ``source``, and
-# calls ``log`` after each step. :func:`~everyrank.span` marks the steps for our figures: the
-# summary doesn't need it.
+# Profile every rank
+# ------------------
+# This is the script of :lesson:`ddp_basics` under ``torch.profiler``. The profiler slows a job and
+# its traces are large, so a ``schedule`` skips the first steps and keeps only a few. PyTorch names
+# most parts of a step by itself, and ``record_function`` names any other.
+#
+# We also plant a fault: rank 0 sends each loss to a dashboard, and waits for the answer. Predict
+# which rank will spend longer in the all-reduce.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_profiled.py", since="ladder/ddp.py")
+
+# %%
+# The times will differ on your machine.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_profiled.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+[row] = [line for line in output.splitlines() if line.startswith("all_reduce")]
+on_rank_0, on_rank_1 = map(float, row.split()[1::2])
+assert on_rank_0 <= on_rank_1
+
+# %%
+# Both ranks' steps are equally long, since they wait for each other. Rank 1's profile alone would
+# blame the network, for it spends most of a step in the all-reduce, inside its backward pass. But
+# the same all-reduce is quick on rank 0. The rank at fault is the one that waits *least*.
+#
+# Such a rank, which comes late step after step, is a *straggler*. It may have a hot device or
+# longer sequences, but very often it is rank 0, doing a chore that nobody counted as training. The
+# chore is in no row, because the profiler sees only operators and named blocks: rank 0's parts just
+# fall 100 ms short of its step. ``with_stack=True`` would record Python's calls too.
+#
+# ``profiler.key_averages().table()`` lists every operator. The script also leaves each rank's
+# trace, such as ``rank_0.json``, which `Perfetto <https://ui.perfetto.dev>`_ opens. On an
+# accelerator, the CPU, or *host*, only queues work, so its times say little. There, find the
+# trace's row of compute kernels, and read the gaps in it:
+#
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - During the gap
+#      - The cause
+#    * - A collective, such as the all-reduce, runs about as long on every rank.
+#      - The network
+#    * - A collective runs, but is short on one rank.
+#      - That rank was late.
+#    * - The host is in the data loader.
+#      - The input
+#    * - The host starts one tiny kernel after another.
+#      - Python can't keep up. Use larger batches, or compile.
+#
+# One rank's trace can't tell the first two apart, so always save several.
+#
+# The same answer, with no edit
+# -----------------------------
+# That took changes to the script, and it left us to find the line. The course's tool compares the
+# ranks of a script as it is, and names the line. :doc:`Install the course </install>`, and put
+# ``-m everyrank watch`` before your script's name:
+#
+# .. code-block:: bash
+#
+#    torchrun --nproc-per-node 8 -m everyrank watch --out run train.py
+#
+# A thread in each rank then looks, up to a hundred times a second, at what the rank is doing:
+# *waiting* for communication, getting its *input*, or *other* work, which includes the arithmetic.
+# When the job ends, you get a summary of those samples without the start-up, a verdict, and all
+# ranks' collectives on one axis in ``run/trace.json``.
+#
+# :func:`~everyrank.record` does the same for :func:`~everyrank.launch`, which runs a function on
+# two ranks. Ours is a DDP loop whose batches and logging we can swap. :func:`~everyrank.span` marks
+# its steps for the figures: the summary doesn't need it. First, the job with nothing wrong:
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from itertools import pairwise
 
 import torch
@@ -40,26 +95,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import Timeline, current_device, figures, launch, record, span, tiny
 
-STEPS, ROWS, LENGTH, WIDTH, DEPTH = 16, 8, 64, 64, 2
-Batch = tuple[torch.Tensor, torch.Tensor]
+ROWS, LENGTH, WIDTH, DEPTH = 8, 64, 64, 2
+Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 
-def load(step: int) -> Batch:
-    seed = step * dist.get_world_size() + dist.get_rank()
-    inputs, targets = tiny.text_batches(1, ROWS, LENGTH, seed)
-    return inputs[0], targets[0]
+def from_memory(steps: int = 16) -> Batches:
+    yield from zip(*tiny.text_batches(steps, ROWS, LENGTH, dist.get_rank()), strict=True)
 
 
-def from_memory(steps: int = STEPS) -> Iterator[Batch]:
-    for step in range(steps):
-        yield load(step)
-
-
-def train(
-    source: Callable[[], Iterator[Batch]], log: Callable[[float], None] | None = None
-) -> None:
+def train(source: Callable[[], Batches], log: Callable[[float], None] | None = None) -> None:
     device = current_device()
-    torch.manual_seed(0)
     model = DistributedDataParallel(tiny.Transformer(WIDTH, DEPTH).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for inputs, targets in source():
@@ -73,13 +118,6 @@ def train(
             log(value)
 
 
-# %%
-# :func:`~everyrank.launch` runs a function on two ranks, as ``torchrun`` runs a script. While
-# :func:`~everyrank.record` is on, a thread in each rank looks up to a hundred times a second at
-# what the rank is doing: *waiting* for communication, getting its *input*, or *other* work, which
-# includes the arithmetic. :meth:`~everyrank.Timeline.summary` adds up those samples, without the
-# job's start-up. They are timings, so your numbers will differ.
-
 with record() as sound:
     launch(train, lambda: from_memory(60))
 
@@ -92,49 +130,38 @@ assert ": the input." not in sound.summary()
 #
 # All ranks wait, except one
 # --------------------------
-# A *straggler* is a rank that reaches the collectives later than the others, step after step. It
-# may have a hot device or longer sequences, but very often it is rank 0, doing a chore that nobody
-# counted as part of training. Ours sends the loss to a dashboard, and waits for the answer.
-#
-# Predict which rank will spend longer in the all-reduce.
+# Now we add the script's chore.
 
-DELAY = 0.1  # seconds
-
-
-def send_to_dashboard(loss: float) -> None:
-    if dist.get_rank() == 0:
-        time.sleep(DELAY)  # Stands for a request to a server.
-
+script = examples.load("ladder/ddp_profiled.py")
+DELAY = script.DELAY
 
 with record() as straggling:
-    launch(train, from_memory, send_to_dashboard)
+    launch(train, from_memory, script.send_to_dashboard)
 
 print(straggling.summary())
 assert "a straggler, rank 0" in straggling.summary()
 
 # %%
-# The rank at fault is the one that waits *least*. Its extra time is found by subtraction: take its
-# share of samples on each line, and take away the other ranks' share on that line. What all ranks
-# do cancels out, however long it takes.
-#
-# The timeline agrees. Rank 0 is the last to call the all-reduce in most steps.
+# The line is found by subtraction: take the late rank's share of samples on each line, and take
+# away the other ranks' share on it. What all ranks do cancels out, however long it takes. The
+# timeline agrees that rank 0 is the last to call the all-reduce in most steps.
 
 calls = [straggling.collectives("all_reduce", rank=rank, during="step") for rank in range(2)]
 rank_0_was_last = [zero.start > one.start for zero, one in zip(*calls, strict=True)]
 assert sum(rank_0_was_last) > len(rank_0_was_last) / 2
 
 # %%
-# Here are the last few steps, with each rank's all-reduces beneath them.
 
 fig, ax = figures.subplots(figsize=(6.4, 2.4))
 figures.draw_timeline(ax, straggling)
 ax.get_legend().remove()
-first, last = calls[1][-5], calls[1][-1]
-ax.set_xlim(1000 * first.start, 1000 * last.end)
+ax.set_xlim(1000 * calls[1][-5].start, 1000 * calls[1][-1].end)
+for label in ax.texts:
+    label.set_clip_on(True)
 ax.set_title("Rank 1 waits in the all-reduce while rank 0 is away")
 figures.show(
     fig,
-    alt="A timeline of two ranks. Rank 0 has a gap after each step. Rank 1 spends "
+    alt="A timeline of two ranks' last steps. Rank 0 has a gap after each step. Rank 1 spends "
     "that time inside an all-reduce.",
 )
 
@@ -155,14 +182,10 @@ figures.show(
 # another, and a search for a straggler finds nothing.
 
 
-def read(step: int) -> Batch:
-    time.sleep(DELAY)  # Stands for a read over the network.
-    return load(step)
-
-
-def from_storage() -> Iterator[Batch]:
-    for step in range(STEPS):
-        yield read(step)
+def from_storage() -> Batches:
+    for batch in from_memory():
+        time.sleep(DELAY)  # Stands for a read over the network.
+        yield batch
 
 
 with record() as starved:
@@ -185,32 +208,21 @@ assert ": the input." in starved.summary()
 # computation ends is *exposed* communication, and only that part costs time. An embedding table is
 # the worst case: it is large, costs almost no arithmetic, and gets its gradient last. We train just
 # such a table, and add up the gradients of four *micro-batches* in each step, with the usual
-# mistake: each is all-reduced, though only their sum is needed. DDP's ``no_sync`` would hold the
-# first three back.
+# mistake: each is all-reduced, though only their sum is needed.
 #
-# This job runs on the CPU. An accelerator's backend only queues its work, so from Python a wait
-# for the network looks the same as a wait for the device, and the summary says that it can't tell.
+# This job runs on the CPU. An accelerator's backend, such as NCCL, only queues its work, so from
+# Python a wait for the network looks the same as a wait for the device. The summary then says that
+# it can't tell, and you need the profiler's trace.
 
 MICRO_BATCHES = 4
 
 
-def accumulate(model: DistributedDataParallel, every_time: bool) -> None:
-    tokens = torch.arange(LENGTH, device=current_device())
-    for number in range(1, MICRO_BATCHES + 1):
-        with nullcontext() if every_time or number == MICRO_BATCHES else model.no_sync():
-            model(tokens).sum().backward()
-
-
-def table() -> DistributedDataParallel:
-    embedding = torch.nn.Embedding(32_000, WIDTH, device=current_device())
-    return DistributedDataParallel(embedding, gradient_as_bucket_view=True)
-
-
 def train_table() -> None:
-    model = table()
+    model = DistributedDataParallel(torch.nn.Embedding(32_000, WIDTH), gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(40):
-        accumulate(model, every_time=True)
+        for _ in range(MICRO_BATCHES):
+            model(torch.arange(LENGTH)).sum().backward()
         optimizer.step()
 
 
@@ -222,66 +234,12 @@ assert f"DDP made {MICRO_BATCHES} rounds of all-reduce" in exposed.summary()
 
 # %%
 # Here no rank is spared. The cures are to send less, as in :lesson:`less_communication`, to give
-# each step more tokens to hide behind, or to send less often, which ``no_sync`` does. The summary
-# counts the all-reduces of each step, so it finds that mistake even on a fast link.
+# each step more tokens to hide behind, or to send less often: DDP's ``no_sync`` would hold back the
+# first three all-reduces (:lesson:`batch_size`). The summary counts those of each step, so it finds
+# that mistake even on a fast link.
 #
-# Inside a step: the profiler
-# ---------------------------
-# Samples say which rank and which line. ``torch.profiler`` says which operators, and on an
-# accelerator it records when each kernel ran on the device. It slows the job and its traces are
-# large, so a ``schedule`` lets it skip the first steps and keep only a few. We keep one, with the
-# mistake and without it.
-
-import json
-import os
-import tempfile
-from pathlib import Path
-
-from torch.profiler import profile, schedule
-
-
-def all_reduces_in_trace(every_time: bool) -> int:
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # Otherwise the profiler logs to stderr.
-    model = table()
-    with profile(schedule=schedule(wait=1, warmup=1, active=1), acc_events=True) as profiler:
-        for _ in range(3):
-            accumulate(model, every_time)
-            profiler.step()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"rank_{dist.get_rank()}.json")
-        profiler.export_chrome_trace(str(path))
-        events = json.loads(path.read_bytes())["traceEvents"]
-    return sum(event["name"] == "c10d::allreduce_" for event in events)
-
-
-# The course's explainer of hangs is turned off, so that the profiler sees PyTorch alone.
-counts, _ = launch(lambda: [all_reduces_in_trace(True), all_reduces_in_trace(False)], explain=False)
-assert counts[0] == MICRO_BATCHES * counts[1] > 0
-print(f"All-reduces in one step: {counts[0]} with the mistake, {counts[1]} with no_sync.")
-
-# %%
-# In your own job, keep the exported file, and open it in `Perfetto <https://ui.perfetto.dev>`_. On
-# an accelerator, find the row of compute kernels, and read its gaps. The *host* is the CPU.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - During the gap
-#      - The cause
-#    * - A collective runs, about as long on every rank.
-#      - Exposed communication
-#    * - A collective runs, but is short on one rank.
-#      - That rank was late.
-#    * - The host is in the data loader.
-#      - The input
-#    * - The host starts one tiny kernel after another.
-#      - Python can't keep up. Use larger batches, or compile.
-#
-# One rank's trace can't tell the first two apart, so save several ranks' traces.
-# ``everyrank watch`` leaves one in ``run/trace.json``, with all ranks' collectives on one axis.
-#
-# How fast could it be?
-# ---------------------
+# In depth: how fast could it be?
+# -------------------------------
 # A job in which nobody waits may still be slow. *Model FLOPs utilisation* (MFU) compares it with
 # the hardware: the floating-point operations that the model needs each second, as a share of what
 # the devices can do.
