@@ -6,36 +6,50 @@ Your job survives its first step and runs out of memory in its second. You shard
 devices, and it still runs out. What is in there?
 
 Only the fullest moment of a step matters, and a cure helps only if it shrinks what is alive at that
-moment. You will find that moment, and then measure four cures. All leave the gradients as they
-were, and each has a price, so find the largest item first:
-
-======================================  ========================  ===============================
-The largest item                        The cure                  Its price
-======================================  ========================  ===============================
-Anything that grows with the batch      Gradient accumulation     Smaller kernels
-What blocks save for the backward pass  Activation checkpointing  A second forward pass
-The scores over a large vocabulary      A chunked loss            A second pass of the last layer
-Weights, gradients and optimizer state  Sharding, with FSDP       Communication
-======================================  ========================  ===============================
-
-If a job has failed already, :doc:`/troubleshooting` goes from the moment of the error to its cause.
+moment. You will find that moment with PyTorch's own instruments, and then measure four cures. If a
+job has failed already, :doc:`/troubleshooting` goes from the moment of the error to its cause.
 """
 
 # %%
-# The job
-# -------
-# We give the course's small transformer, :mod:`~everyrank.tiny`, a vocabulary that is 32 times its
-# width, about the proportion of Llama 3 8B. The model takes its loss function as an argument, since
-# one cure will replace it. ``record_function`` only names a phase of the step for the profiler.
+# Measure the peak
+# ----------------
+# On an accelerator, PyTorch counts the bytes that tensors take, and remembers the most since the
+# last reset. The CPU has no such counters, but the profiler reports every allocation and release.
+# This is the course's one-device script, with either instrument around each step.
 
-import json
+from everyrank import examples
+
+examples.show("ladder/one_device_memory.py", since="ladder/one_device.py")
+
+# %%
+
+output = examples.show_run("python one_device_memory.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+_, first, second, *_ = [float(line.split()[0]) for line in output.splitlines() if "peak" in line]
+assert second > first
+
+# %%
+# The memory after a step, which is what people print, is a small part of the peak. And the second
+# step's peak is higher than the first's. To explain both, we need to know what the bytes are.
+#
+# On an NVIDIA GPU, a *memory snapshot* shows each allocation with the line that made it. Call
+# ``torch.cuda.memory._record_memory_history()`` before the steps and
+# ``torch.cuda.memory._dump_snapshot()`` after them, and open the file in `PyTorch's viewer
+# <https://pytorch.org/memory_viz>`_. We will draw such a picture from the profiler's events, so the
+# rest of this lesson stays on the CPU even if you have an accelerator.
+#
+# What fills memory
+# -----------------
+# We give the small transformer a vocabulary that is 32 times its width, about the proportion of
+# Llama 3 8B. The model takes its loss function as an argument, since one cure will replace it.
+# ``record_function`` names a phase of the step for the profiler.
+
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -101,17 +115,11 @@ print(f"W = {W / MB:.1f} MB, activations {ACTIVATIONS / MB:.1f} MB, logits {LOGI
 # %%
 # Predict the peak of a step. Is it the sum of all these?
 #
-# What fills memory
-# -----------------
-# On an accelerator you would call ``torch.accelerator.reset_peak_memory_stats()`` before a step,
-# and ask ``torch.accelerator.max_memory_allocated()`` after it. The CPU has no such counter, but
-# its profiler reports every allocation and release, so this lesson stays on the CPU even if you
-# have an accelerator.
-#
-# You can skip the next cell, which reads the profiler's trace. Its ``measure`` trains for two
-# steps, and books each allocation to the phase that made it, until it is released.
+# You can skip the next cell. Its ``measure`` trains for two steps under the profiler, and books
+# each allocation to the phase that made it, until it is released.
 
 PHASES = ("build", "optimizer", "forward", "loss", "backward")
+read_trace = examples.load("ladder/one_device_memory.py").read_trace
 
 
 def trace(work: Callable[[], Any]) -> tuple[Any, list[dict[str, Any]]]:
@@ -119,10 +127,7 @@ def trace(work: Callable[[], Any]) -> tuple[Any, list[dict[str, Any]]]:
     os.environ["KINETO_LOG_LEVEL"] = "6"  # Otherwise the profiler logs to stderr.
     with profile(profile_memory=True, use_kineto=True) as profiler:
         result = work()
-    with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(path := f"{folder}/trace.json")
-        events = json.loads(Path(path).read_bytes())["traceEvents"]
-    return result, sorted(events, key=lambda event: event["ts"])
+    return result, read_trace(profiler)
 
 
 def history(events: list[dict[str, Any]]) -> list[Counter[str]]:
@@ -161,8 +166,7 @@ def measure(build: Callable[[], Model], micro_batches: int = 1) -> Run:
 
 
 # %%
-# :func:`~everyrank.launch` runs a function in new processes, the *ranks*, and returns a list of
-# their results. One is enough for now.
+# :func:`~everyrank.launch` runs it in new processes, the *ranks*. One is enough for now.
 
 plain = launch(measure, Model, world_size=1, device="cpu")[0]
 
@@ -191,11 +195,10 @@ figures.show(
 )
 
 # %%
-# The peak is a spike, and it is gone by the end of the step, which is where people print their
-# memory. It has *three* tensors as large as the logits: the log-probabilities that the loss saves,
-# their gradient, and the gradient of the logits. It has none of the weights' gradients, which
-# ``zero_grad`` has released and the backward pass has yet to make. So it counts the logits three
-# times, and only :math:`3W` of the :math:`4W`.
+# The peak is a spike, long gone by the end of the step. It has *three* tensors as large as the
+# logits: the log-probabilities that the loss saves, their gradient, and the gradient of the logits.
+# It has none of the weights' gradients, which ``zero_grad`` has released and the backward pass has
+# yet to make. So it has only :math:`3W` of the :math:`4W`.
 
 estimate = 3 * W + ACTIVATIONS + 3 * LOGITS
 assert_close(plain.peak / estimate, 1.0, rtol=0.05, atol=0)
@@ -215,8 +218,19 @@ print(f"The first step peaks at {first_peak / MB:.0f} MB, which is 2W less than 
 # A device whose memory lies between the two peaks passes a trial of one step, and fails the job.
 # Try a batch size for two steps at least, and with your longest sequences.
 #
-# Three cures on one device
-# -------------------------
+# The cures
+# ---------
+# All four leave the gradients as they were, and each has a price, so find the largest item first:
+#
+# ======================================  ========================  =============================
+# The largest item                        The cure                  Its price
+# ======================================  ========================  =============================
+# Anything that grows with the batch      Gradient accumulation     Smaller kernels
+# What blocks save for the backward pass  Activation checkpointing  A second forward pass
+# The scores over a large vocabulary      A chunked loss            The last layer, run twice
+# Weights, gradients and optimizer state  Sharding, with FSDP       Communication
+# ======================================  ========================  =============================
+#
 # **Accumulation** runs the batch as several *micro-batches*, and lets their gradients add up before
 # the optimizer's step. ``train`` does that already. Activations and logits shrink with the
 # micro-batch, down to one sequence. But from the second micro-batch on, the weights' gradients are
