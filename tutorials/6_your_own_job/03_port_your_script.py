@@ -5,102 +5,84 @@ Port your script
 You have a script that trains in one process. Which lines must change for it to run on many ranks,
 and how do you know that it still trains the same model?
 
-You will take one realistic script through two ports, and have ``everyrank compare`` check the
-result against the original. Then you will see it find a mistake that no loss curve would show.
-
-A *rank* is one of the job's processes, usually with a device of its own. All run the same script,
-each on its share of every batch, and they meet in *collectives*: calls that every rank must make.
-With ``DistributedDataParallel`` (:lesson:`DDP <ddp_basics>`), each holds the whole model, and they
-average their gradients. If the model is too large for that, :lesson:`FSDP2 <fsdp>` gives each rank
-a *shard* of it.
+You will take one realistic script to :lesson:`DDP <ddp_basics>` and then to :lesson:`FSDP2 <fsdp>`,
+and check the result against the original. Then you will see ``everyrank compare`` find a mistake
+that the loss curve hides.
 """
 
 # %%
-# The script
-# ----------
-# ``examples/train_single.py`` trains a small language model on lines of text. It has the parts that
-# make a port hard: padded batches, accumulation, clipping, a schedule, an evaluation, and
-# checkpoints that resume in the middle of an epoch. Here are its two main functions.
+# The script, and its port to DDP
+# -------------------------------
+# ``train_single.py`` trains a small language model on lines of text. It has the parts that make a
+# port hard: padded batches, accumulation, clipping, a schedule, an evaluation, and checkpoints that
+# resume in the middle of an epoch. :doc:`Download it or either of its ports </compare>` as a
+# template, along with :doc:`accelerator.py </api>`, the one file that they need besides PyTorch.
 
 from everyrank import examples, figures
 
-examples.show("train_single.py", "backward", "main")
+examples.show("train_single.py", "main")
 
 # %%
-# Its two ports stand beside it. :doc:`Download any of the three </compare>` as a template, along
-# with :doc:`accelerator.py </api>`, the one file that they need besides PyTorch. We will read each
-# port as its differences from the script before, one function at a time.
-
-import difflib
-import re
-
-
-def functions(script: str) -> dict[str, list[str]]:
-    text = examples.path(script).read_text(encoding="utf-8")
-    found = re.finditer(r"^(?:def|class) (\w+).*?(?=\n\n\n)", text, re.DOTALL | re.MULTILINE)
-    return {match[1]: match[0].splitlines() for match in found}
-
-
-single, ddp, fsdp = (functions(f"train_{kind}.py") for kind in ("single", "ddp", "fsdp"))
-
-
-def changes(before: list[str], after: list[str]) -> list[str]:
-    lines = list(difflib.unified_diff(before, after, n=2))[3:]  # without the header
-    return ["     ..." if line.startswith("@@") else line for line in lines]
-
-
-# %%
-# To DDP
-# ------
-# ``torchrun``, which comes with PyTorch, starts the ranks and tells each its number:
-#
-# .. code-block:: bash
-#
-#    torchrun --standalone --nproc-per-node 2 train_ddp.py --out run
-#
-# If that stalls, the machine's name may not resolve: add ``--local-addr 127.0.0.1``.
-#
-# In ``main``, :func:`~everyrank.init_distributed` chooses this rank's device and calls
-# ``torch.distributed.init_process_group``, which connects the ranks. Their number is the *world
-# size*. Then ``main`` wraps the model, and lets one rank speak. All ranks build the model from one
+# In the port, each of the job's processes, or *ranks*, holds the whole model and takes a share of
+# every batch. :func:`~everyrank.init_distributed` chooses this rank's device and connects the
+# ranks. Then ``main`` wraps the model, and lets one rank speak. All ranks build the model from one
 # seed, but each step's seed holds the rank, so that their dropout masks differ.
 
-print(*changes(single["main"], ddp["main"]), sep="\n")
+examples.show("train_ddp.py", "main", since="train_single.py")
 
 # %%
+# ``torchrun`` starts the ranks. If it stalls, the machine's name may not resolve: add
+# ``--local-addr 127.0.0.1``.
+
+output = examples.show_run(
+    "torchrun --standalone --nproc-per-node 2 train_ddp.py --batch-size 20 --steps 3"
+)
+
+# %%
+# The first check of any port is that it prints the original's losses. We let the original run for
+# longer, to use its curve below: the warm-up makes both runs begin alike.
+
+from torch.testing import assert_close
+
+original = examples.losses(examples.run("python train_single.py --batch-size 20 --steps 30"))
+assert_close(examples.losses(output), original[:3], atol=1e-4, rtol=0)
+
+# %%
+# What else changed
+# -----------------
 # The most useful decision is in the flags: ``--batch-size`` is the *global* batch, on any number of
-# ranks. Every rank works out the same batch, and keeps its share. So more ranks make a step
-# quicker, and don't make it another step, and the learning rate can stay as it is.
+# ranks. In ``batches_from``, every rank works out the same batch, and keeps its share. So more
+# ranks make the same step quicker, and the learning rate can stay as it is.
 
-print(*changes(single["batches_from"], ddp["batches_from"]), sep="\n")
-
-# %%
-# The loss is a mean over the tokens of the whole batch, so the ranks first add up their counts:
-# ``dist.all_reduce`` replaces a tensor with its sum over the ranks. Say that they have 100 and 140.
-# Each divides its summed loss by 240. The right gradient is then the *sum* of theirs, and DDP takes
-# the mean, so each multiplies by two. ``no_sync`` puts off the averaging until the last of a step's
-# forward passes (:lesson:`batch_size`).
-
-print(*changes(single["backward"], ddp["backward"]), sep="\n")
+examples.show("train_ddp.py", "batches_from", since="train_single.py")
 
 # %%
-# An evaluation must count each sample once. PyTorch's ``DistributedSampler`` doesn't: it repeats
+# The loss is a mean over the tokens of the whole batch, so in ``backward`` the ranks first add up
+# their counts: ``dist.all_reduce`` replaces a tensor with its sum over the ranks. Say that they
+# have 100 and 140. Each divides its summed loss by 240. The right gradient is then the *sum* of
+# theirs, and DDP takes the mean, so each multiplies by two. ``no_sync`` puts off the averaging
+# until the last of a step's forward passes (:lesson:`batch_size`).
+
+examples.show("train_ddp.py", "backward", since="train_single.py")
+
+# %%
+# ``evaluate`` must count each sample once. PyTorch's ``DistributedSampler`` doesn't: it repeats
 # some, to even out the shares. Yet the shares should be even, because a sharded model's forward
-# pass is a collective, and a rank with a batch more would wait for ever. So we even them out with
-# fillers that count for nothing.
+# pass is a *collective*, a call that every rank must make, and a rank with a batch more would wait
+# for ever. So we even them out with fillers that count for nothing.
 
-print(*changes(single["evaluate"], ddp["evaluate"]), sep="\n")
-
-# %%
-# Only rank 0 writes the checkpoint, but every rank calls ``get_state_dict``.
-
-print(*changes(single["save"], ddp["save"]), sep="\n")
+examples.show("train_ddp.py", "evaluate", since="train_single.py")
 
 # %%
-# Two jobs in one folder would overwrite each other's checkpoints, so the script locks it. Rank 0
+# In ``save``, only rank 0 writes the checkpoint, but every rank calls ``get_state_dict``.
+
+examples.show("train_ddp.py", "save", since="train_single.py")
+
+# %%
+# Two jobs in one folder would overwrite each other's checkpoints, so ``claim`` locks it. Rank 0
 # takes the lock for the whole job, and tells the others whether to go on.
 
-print(*changes(single["claim"], ddp["claim"]), sep="\n")
+examples.show("train_ddp.py", "claim", since="train_single.py")
 
 # %%
 # To FSDP2
@@ -111,72 +93,65 @@ print(*changes(single["claim"], ddp["claim"]), sep="\n")
 # is made. ``no_sync`` goes: FSDP2 averages after each backward pass, so that no rank has to hold a
 # whole gradient.
 
-changed = [name for name in ddp if changes(ddp[name], fsdp[name])]
-assert changed == ["backward", "main"]
-for name in changed:
-    print(f"In {name}:", *changes(ddp[name], fsdp[name]), sep="\n")
+examples.show("train_fsdp.py", since="train_ddp.py")
 
 # %%
 # Clipping and the checkpoint are unchanged, because ``clip_grad_norm_`` and ``get_state_dict`` know
-# shards. The checkpoint is one whole file, so any of the three scripts resumes another's run. It
-# holds the settings and a hash of the text, so a run with other ones is refused. For a model that
-# rank 0 can't hold, see :lesson:`sharded_checkpoints`.
+# shards. Neither port touched the model, its loss or the reading of data. The checkpoint is one
+# whole file, so any of the three scripts resumes another's run. It holds the settings and a hash of
+# the text, so a run with other ones is refused. For a model that rank 0 can't hold, see
+# :lesson:`sharded_checkpoints`.
+#
+# A mistake that the loss can't show
+# ----------------------------------
+# The easiest thing to forget is to multiply the loss by the number of ranks. ``careless_port.py``
+# is the DDP script with that one slip:
 
-added = {
-    name: {
-        "to DDP": sum(line.startswith("+") for line in changes(single[name], ddp[name])),
-        "to FSDP2": sum(line.startswith("+") for line in changes(ddp[name], fsdp[name])),
-    }
-    for name in single
-}
-assert all(single[name] == fsdp[name] for name in ("Model", "summed_loss"))
+examples.show("careless_port.py", "backward", since="train_ddp.py")
+
+# %%
+# The gradient is half of what it should be. Yet the logged loss is computed correctly, and Adam
+# divides a constant factor out again, so the run looks well.
+
+output = examples.run(
+    "torchrun --standalone --nproc-per-node 2 careless_port.py --batch-size 20 --steps 30"
+)
+careless = examples.losses(output)
+assert_close(careless, original, atol=0, rtol=0.02)
 
 # %%
 
-figures.show_bars(
-    added,
-    xlabel="lines added or changed",
-    title="A port leaves the model and its loss alone",
-    alt="Bars of changed lines for each function. Six functions change for DDP, and two of them "
-    "again for FSDP2. The model, the loss and the reading of data don't change.",
+steps = range(1, len(original) + 1)
+figures.show_curves(
+    {"the original": (steps, original), "the careless port": (steps, careless)},
+    reference="the original",
+    xlabel="step",
+    ylabel="loss",
+    title="With half the gradient, the loss stays within 2%",
+    alt="Two loss curves over 30 steps, of the original script and of the careless port. They fall "
+    "together, and can hardly be told apart.",
 )
 
 # %%
-# Does it train the same?
-# -----------------------
+# Compare the gradients too
+# -------------------------
 # ``everyrank compare`` runs a script as it is, on several ranks, and a reference on one. It stops
-# both after ten optimizer steps, and compares what went into each step and what came out. Here is
-# the last port against the original. We ask for dropout, whose random masks ``compare`` turns off
-# in both runs. We leave out the verdict's last line, which says how much it allowed for rounding,
-# since that depends on your hardware.
+# both after ten optimizer steps, and compares what went into each step and what came out. We leave
+# out the verdict's last line, which says how much it allowed for rounding, since that depends on
+# your hardware.
 #
 # The system keeps what the runs write away from your files. Where it can't, as on Windows,
 # ``compare`` asks before it starts. These run in an empty folder, so we agree with a flag.
 
 
 def compare(script: str, status: int) -> str:
-    flags = "--nproc 2 --allow-unconfined --reference examples/train_single.py"
-    command = f"everyrank compare {flags} {script}"
+    command = f"everyrank compare --nproc 2 --allow-unconfined --reference train_single.py {script}"
     verdict = examples.run(command, status=status).partition("\nRounding:")[0]
     print(f"$ {command}\n{verdict}")
     return verdict
 
 
-assert compare("examples/train_fsdp.py --dropout 0.1", status=0).startswith("Same.")
-
-# %%
-# A mistake that the loss can't show
-# ----------------------------------
-# The easiest thing to forget is to multiply the loss by the number of ranks.
-# ``examples/careless_port.py`` is the DDP script with that one slip:
-
-print(*changes(ddp["backward"], functions("careless_port.py")["backward"]), sep="\n")
-
-# %%
-# The gradient is now half of what it should be. Yet the logged loss is right, and Adam divides a
-# constant factor out again, so the run looks well. Predict what ``compare`` reports first.
-
-assert "2 times too small" in compare("examples/careless_port.py", status=1)
+assert "2 times too small" in compare("careless_port.py", status=1)
 
 # %%
 # On 64 ranks this gradient would be 64 times too small, and would never reach the limit at which
@@ -186,6 +161,12 @@ assert "2 times too small" in compare("examples/careless_port.py", status=1)
 # samples, the optimizer's settings, the gradient, the update, the buffers, and last, whether the
 # ranks' copies of the model still agree. So it names the start of the trouble, not a consequence.
 #
+# The FSDP2 port passes. One rank and two draw different dropout masks, so if a script has dropout,
+# ``compare`` turns it off in both runs, and says so.
+
+assert compare("train_fsdp.py --dropout 0.1", status=0).startswith("Same.")
+
+# %%
 # Your own script
 # ---------------
 # Keep the original, and port a copy. Check after each change, with a model small enough for one
