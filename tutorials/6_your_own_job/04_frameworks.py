@@ -5,16 +5,15 @@ Accelerate, the Trainer and Lightning
 Your project trains with a framework, and never mentions ``torch.distributed``. What does the
 framework do on your behalf, and is it still the training that you think it is?
 
-Underneath, it is PyTorch's ``DistributedDataParallel`` (:lesson:`DDP <ddp_basics>`). Several
-processes, the *ranks*, each train a copy of the model on a share of the batch, and average their
-gradients. You will train one model with plain DDP, Accelerate, the Hugging Face Trainer and
-Lightning, get the same weights from all four, and count the messages that each really sends. Then
-you will see which defaults break that agreement, and which setting belongs to which lesson.
+Underneath, it is PyTorch's :lesson:`DDP <ddp_basics>` or :lesson:`FSDP <fsdp>`. You will shard a
+model with Lightning, and get the losses of one device. Then you will train another with Accelerate,
+the Hugging Face Trainer and Lightning, get one process's weights from each, count the messages that
+each really sends, and see which defaults break the agreement.
 """
 
 # %%
-# The job, in plain DDP
-# ---------------------
+# A whole script
+# --------------
 # The frameworks are an optional part of the course, so the lesson looks for them first.
 
 from importlib.util import find_spec
@@ -26,10 +25,37 @@ if not all(map(find_spec, ["accelerate", "lightning", "transformers"])):
     )
 
 # %%
-# The model is a very small Llama with random weights, which computes its own loss. A step takes 16
-# rows: each of two ranks adds up the gradients of two *micro-batches* of four. DDP's ``no_sync``
-# puts off the averaging until the second. We train with SGD, because Adam would hide a gradient
-# that is wrong by a constant factor. The libraries take seconds to import, so only the ranks do.
+# This is the course's FSDP script in Lightning. The loop, the sampler and the moves to the device
+# are gone. ``ModelParallelStrategy`` arranges the job's processes, the *ranks*, in a mesh, and
+# calls ``configure_model``, where the sharding is still PyTorch's own ``fully_shard``. Give the
+# strategy both sizes: by default it would spend a machine's ranks on tensor parallelism.
+
+from everyrank import examples
+
+examples.show("ladder/fsdp_lightning.py")
+
+# %%
+# You start a framework's script as you would any other. It finds its rank in the variables that
+# ``torchrun`` sets, and uses the ranks' connection if there is one already.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 fsdp_lightning.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+size = sum(p.numel() for p in examples.load("ladder/model.py").Transformer().parameters())
+assert f"holds {size // 2:,} of the {size:,} weights" in output
+
+# %%
+# Those are the losses of one device, from ranks that each hold half of the weights. Accelerate and
+# the Trainer shard too, but only on accelerators. On CPU ranks, Accelerate ignores its
+# ``fsdp_plugin`` and gives you DDP, so check what a rank holds, as this script does.
+#
+# One job, in each framework
+# --------------------------
+# The Trainer expects a model that computes its own loss, so we change to a very small Llama with
+# random weights. A step takes 16 rows: each of two ranks adds up the gradients of two
+# *micro-batches* of four. We train with SGD, because Adam would hide a gradient that is wrong by a
+# constant factor. First come **one process** and **plain DDP**, whose ``no_sync`` puts off the
+# averaging until the second micro-batch. The libraries take seconds to import, so only ranks do.
 
 import logging
 import os
@@ -43,8 +69,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, StackDataset
 
 from everyrank import figures, launch, record, span, tiny
 
@@ -65,23 +93,24 @@ def make_model() -> nn.Module:
     return LlamaForCausalLM(config)
 
 
-class Rows(Dataset):
-    def __init__(self, steps: int) -> None:
-        inputs, _ = tiny.text_batches(steps, N * ACCUMULATION * MICRO_BATCH, length=16)
-        self.tokens = inputs.flatten(0, 1)
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return {"input_ids": self.tokens[index], "labels": self.tokens[index]}
+def make_rows(steps: int) -> Dataset:
+    tokens = tiny.text_batches(steps, N * ACCUMULATION * MICRO_BATCH, length=16)[0].flatten(0, 1)
+    return StackDataset(input_ids=tokens, labels=tokens)
 
 
-def my_loader(rows: Rows) -> DataLoader:
+def in_one_process(model: nn.Module, rows: Dataset) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for batch in DataLoader(rows, N * ACCUMULATION * MICRO_BATCH):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def my_loader(rows: Dataset) -> DataLoader:
     return DataLoader(rows, MICRO_BATCH, sampler=DistributedSampler(rows, shuffle=False))
 
 
-def with_ddp(model: nn.Module, rows: Rows) -> None:
+def with_ddp(model: nn.Module, rows: Dataset) -> None:
     wrapped = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     for number, batch in enumerate(my_loader(rows), 1):
@@ -94,14 +123,12 @@ def with_ddp(model: nn.Module, rows: Rows) -> None:
 
 
 # %%
-# The same job, three more times
-# ------------------------------
 # **Accelerate** leaves you the loop. ``prepare`` wraps the model in DDP and deals the loader's
 # batches out to the ranks. ``accumulate`` is ``no_sync``, ``backward`` divides the loss, and the
 # prepared optimizer ignores ``step`` until the last micro-batch.
 
 
-def with_accelerate(model: nn.Module, rows: Rows) -> None:
+def with_accelerate(model: nn.Module, rows: Dataset) -> None:
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION)
@@ -125,7 +152,7 @@ AS_DDP = {
 }
 
 
-def with_trainer(model: nn.Module, rows: Rows, settings: dict[str, Any] = AS_DDP) -> None:
+def with_trainer(model: nn.Module, rows: Dataset, settings: dict[str, Any] = AS_DDP) -> None:
     from transformers import PrinterCallback, Trainer, TrainingArguments
 
     with tempfile.TemporaryDirectory() as folder:
@@ -149,11 +176,14 @@ def with_trainer(model: nn.Module, rows: Rows, settings: dict[str, Any] = AS_DDP
 
 
 # %%
-# **Lightning** owns the loop too, and calls your module's methods from it.
+# **Lightning** takes the same module with either strategy, so we try DDP and FSDP.
 
 
-def with_lightning(model: nn.Module, rows: Rows, own_sampler: bool = True) -> None:
+def with_lightning(
+    model: nn.Module, rows: Dataset, shard: bool = False, own_sampler: bool = True
+) -> None:
     import lightning
+    from lightning.pytorch.strategies import ModelParallelStrategy
 
     for name in ("lightning.pytorch", "lightning.fabric"):  # They greet you on stderr.
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -165,6 +195,10 @@ def with_lightning(model: nn.Module, rows: Rows, own_sampler: bool = True) -> No
             super().__init__()
             self.model = model
 
+        def configure_model(self) -> None:
+            if shard:
+                fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
+
         def training_step(self, batch: dict[str, Tensor]) -> Tensor:
             return self.model(**batch).loss
 
@@ -174,7 +208,7 @@ def with_lightning(model: nn.Module, rows: Rows, own_sampler: bool = True) -> No
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=N,
-        strategy="ddp",
+        strategy=ModelParallelStrategy(N, tensor_parallel_size=1) if shard else "ddp",
         accumulate_grad_batches=ACCUMULATION,
         max_epochs=1,
         barebones=True,  # no logs, checkpoints or progress bar
@@ -183,23 +217,22 @@ def with_lightning(model: nn.Module, rows: Rows, own_sampler: bool = True) -> No
 
 
 # %%
-# You start all three as you would a DDP script, with ``torchrun --nproc-per-node 2 train.py``. Here
-# :func:`~everyrank.launch` does that for a function, and returns each rank's result. The frameworks
-# find the rank in the variables that either sets, and use the ranks' connection if there is one
-# already. Each also chooses a device, from those that it knows, so we keep them all on the CPU.
-#
-# We run every job for four steps and for eight, along with two variants that we will come to.
-# :func:`~everyrank.record` notes what the ranks send, and :func:`~everyrank.span` in which job.
+# :func:`~everyrank.launch` runs the jobs on two ranks, each for four steps and for eight, along
+# with two variants that we will come to. :func:`~everyrank.record` notes what the ranks send, and
+# :func:`~everyrank.span` in which job. Each framework chooses a device from those that it knows, so
+# we keep them all on the CPU.
 
 JOBS = {
+    "one process": in_one_process,
     "DDP": with_ddp,
     "Accelerate": with_accelerate,
     "Trainer": with_trainer,
     "Trainer, with its defaults": partial(with_trainer, settings={}),
     "Lightning": with_lightning,  # after the others, because it unsets WORLD_SIZE when it ends
+    "Lightning, sharded": partial(with_lightning, shard=True),
     "Lightning, with no sampler": partial(with_lightning, own_sampler=False),
 }
-ALIKE = ["DDP", "Accelerate", "Trainer", "Lightning"]
+ALIKE = ["DDP", "Accelerate", "Trainer", "Lightning", "Lightning, sharded"]
 
 
 def train_all() -> dict[str, Tensor]:
@@ -210,8 +243,9 @@ def train_all() -> dict[str, Tensor]:
         for steps in (4, 8):
             model = make_model()
             with span(f"{name} {steps}"):
-                job(model, Rows(steps))
-        weights[name] = nn.utils.parameters_to_vector(model.parameters()).detach()
+                job(model, make_rows(steps))
+        whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+        weights[name] = nn.utils.parameters_to_vector(whole).detach()
     return weights
 
 
@@ -220,15 +254,15 @@ with record() as timeline:
 
 for name in ALIKE:
     assert torch.equal(weights[name], on_rank_1[name])
-    torch.testing.assert_close(weights[name], weights["DDP"], atol=1e-4, rtol=0)
-print(f"After eight steps, all four agree on {len(weights['DDP']):,} weights.")
+    torch.testing.assert_close(weights[name], weights["one process"], atol=1e-4, rtol=0)
+print(f"After eight steps, all five have one process's {len(weights['DDP']):,} weights.")
 
 # %%
 # What each one sends
 # -------------------
 # Ranks talk in :lesson:`collectives <collectives>`, calls that all of them must make. An
 # *all-reduce* sums a tensor over the ranks, a *broadcast* copies one rank's to the others, and an
-# *all-gather* gives each rank everyone's.
+# *all-gather* gives each rank everyone's. A *reduce-scatter* gives each its part of the sum.
 #
 # The longer run has four more steps than the shorter, and the same start and end. So the difference
 # between their collectives is what four steps cost. Predict whether any framework adds to DDP's.
@@ -248,6 +282,8 @@ for name, counts in four_steps.items():
         print(f"  {count / 4:g} {kind} of {size:,} bytes")
         per_step[name][kind] += count / 4
 
+sharded = four_steps.pop("Lightning, sharded")
+assert sharded["reduce_scatter", weights["DDP"].nbytes] == 4 * ACCUMULATION
 assert all(counts["all_reduce", weights["DDP"].nbytes] == 4 for counts in four_steps.values())
 added = {name: counts - four_steps["DDP"] for name, counts in four_steps.items()}
 assert not added["Accelerate"]
@@ -259,15 +295,17 @@ assert added["Lightning"] == {("broadcast", 8): 4 * ACCUMULATION}
 figures.show_bars(
     per_step,
     xlabel="collectives in one step",
-    title="One all-reduce each, and a few small extras",
+    title="Under DDP, one all-reduce each and a few small extras",
     alt="Bars of collectives in a step. DDP and Accelerate make one all-reduce and one broadcast. "
-    "The Trainer adds an all-gather, and Lightning two more broadcasts.",
+    "The Trainer adds an all-gather, and Lightning two more broadcasts. Sharded, Lightning makes "
+    "two all-gathers and two reduce-scatters in place of the all-reduce.",
 )
 
 # %%
-# All four send the gradients, 18,528 numbers of four bytes, once a step and not once a micro-batch.
-# The broadcast of 64 bytes is DDP's too: it copies the model's buffers from rank 0. The extras are
-# one number from each rank, or less, but each is a point at which ranks wait for each other:
+# Under DDP, all four send the gradients, 18,528 numbers of four bytes, once a step. The sharded job
+# gathers the weights and scatters the gradients for every micro-batch. The broadcast of 64 bytes is
+# DDP's: it copies the model's buffers from rank 0. The frameworks' extras are one number from each
+# rank, or less, but each is a point at which ranks wait for each other:
 #
 # - The Trainer's all-gather counts the step's tokens on all ranks, so that each token weighs the
 #   same when ranks have unequal numbers of them. The other three take a mean of the ranks' means,
