@@ -1,6 +1,6 @@
 """A script with a common bug: only the rank that logs the loss takes part in summing it.
 
-everyrank watch --nproc 2 examples/hang.py
+everyrank watch --nproc 2 hang.py
 """
 
 import torch

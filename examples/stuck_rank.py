@@ -1,12 +1,13 @@
 """A job whose last rank gets stuck for a while, and the evidence that plain PyTorch can keep of it.
 
-    torchrun --standalone --nproc-per-node 3 examples/stuck_rank.py [--roll-call]
-
 A step that takes too long leaves every rank's stack in stacks/, and its Flight Recorder's record in
 dumps/. With --roll-call the job fails instead, and names the rank.
+
+torchrun --standalone --nproc-per-node 3 stuck_rank.py
 """
 
 import faulthandler
+import pickle
 import sys
 import threading
 import time
@@ -23,8 +24,11 @@ import torch.distributed as dist
 def dump_evidence() -> None:
     with open(f"stacks/rank_{dist.get_rank()}", "a") as file:
         faulthandler.dump_traceback(file)
-    c10d: Any = torch._C._distributed_c10d  # Private, and may change. This one is for Gloo.
-    Path(f"dumps/rank_{dist.get_rank()}").write_bytes(c10d._dump_fr_trace())
+    c10d: Any = torch._C._distributed_c10d  # Private: Gloo has no public call for this.
+    record = pickle.loads(c10d._dump_fr_trace())
+    if "" in (groups := record["pg_config"]):  # Gloo leaves out the name that torchfrtrace needs.
+        groups["0"] = groups.pop("")  # The default group's, and this job has no other.
+    Path(f"dumps/rank_{dist.get_rank()}").write_bytes(pickle.dumps(record))
 
 
 @contextmanager
@@ -48,11 +52,14 @@ def read_shard(step: int) -> torch.Tensor:
 
 def train(roll_call: bool) -> None:
     for step in range(1, 6):
+        start = time.perf_counter()
         with watchdog(seconds=2):
             batch = read_shard(step)
             if roll_call:
                 dist.monitored_barrier(timeout=timedelta(seconds=2), wait_all_ranks=True)
             dist.all_reduce(batch)
+        if dist.get_rank() == 0:
+            print(f"step {step} took {time.perf_counter() - start:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

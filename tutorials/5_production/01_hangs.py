@@ -5,255 +5,141 @@ Hangs
 The job has printed nothing for ten minutes, and there is no error. What is it waiting for, and how
 do you find the line?
 
-You will cause the usual hangs, read an explanation of each, and fix it. Then you will track hangs
-down with the tools that you have on any cluster: ``TORCH_DISTRIBUTED_DEBUG``,
-``monitored_barrier``, Flight Recorder and py-spy. Read :lesson:`ddp_basics` first. If a job of
-yours hangs right now, go to `Your own script`_, or look its error up in :doc:`/troubleshooting`.
+You will find a stuck rank with PyTorch's own instruments, which you have on any cluster. Then you
+will cause the usual hangs, have each explained, and fix it. Read :lesson:`ddp_basics` first. If a
+job of yours hangs right now, go to `Your own script`_, or look its error up in
+:doc:`/troubleshooting`.
 """
 
 # %%
-# One rule
-# --------
-# Collectives carry no names. A process group pairs its ranks' first calls with each other, then
-# their second calls, and so on. So **every rank of a group must make the same calls, in the same
-# order, on tensors that fit**. A rank can't tell a partner that is late from one that will never
-# come, and waits until the group's timeout: 30 minutes on Gloo, 10 on NCCL.
-#
-# ``launch`` has an :doc:`explainer </explainer>` that sees all ranks at once, so it can tell, and
-# raises :exc:`~everyrank.DeadlockError`. This lesson fails on purpose, so it is for one machine,
-# and runs its broken programs on the CPU. The helper below returns the paragraphs of that error.
-
-from collections.abc import Callable
-
-import torch
-import torch.distributed as dist
-from torch.testing import assert_close
-
-from everyrank import DeadlockError, current_device, launch
-
-
-def explanation(program: Callable[[], object]) -> list[str]:
-    try:
-        launch(program, device="cpu")
-    except DeadlockError as error:
-        return str(error).split("\n\n")
-    raise AssertionError(f"{program.__name__} was meant to fail")
-
-
-# %%
-# A collective on rank 0 only
-# ---------------------------
-# Only rank 0 logs, so it seems thrifty to let only rank 0 compute the mean loss. Before you run
-# this, predict what rank 0's all-reduce will be paired with. In each program of this lesson,
-# ``fixed`` switches the repair on.
-
-
-def log_loss(fixed: bool = False) -> float:
-    loss = torch.tensor([1.0 + dist.get_rank()], device=current_device())
-    if fixed or dist.get_rank() == 0:
-        dist.all_reduce(loss)
-    dist.barrier()
-    return loss.item() / dist.get_world_size()
-
-
-print(*explanation(log_loss), sep="\n\n")
-assert launch(log_loss, True) == [1.5, 1.5]
-
-# %%
-# It is paired with rank 1's barrier, because that is rank 1's first call. The explanation has three
-# parts, and they are the questions to ask of any hang: where is each rank, at which call do they
-# first disagree, and what made them differ? Here the fix is to communicate on every rank, and keep
-# only the logging in a branch.
-#
-# Your own script
-# ---------------
-# The explainer needs no ``launch``, and no change to a script. Put ``-m everyrank watch`` before
-# the script's name:
-#
-# .. code-block:: bash
-#
-#    torchrun --nproc-per-node 8 -m everyrank watch train.py --lr 3e-4
-#
-# Here is a script written for ``torchrun``. Find its bug before you run the next cell.
-
-from everyrank import examples
-
-examples.show("best_so_far.py")
-
-# %%
-# With ``--nproc``, :doc:`watch </watch>` starts the ranks itself. It prints the explanation and
-# ends the job with status 1. ``--out`` keeps the records, from which ``explain`` tells it again.
+# A job that gets stuck
+# ---------------------
+# A rank can't tell a partner that is late from one that will never come. It waits until the group's
+# timeout: 30 minutes on Gloo, 10 on NCCL. In this script's fifth step, the last rank waits for its
+# disk. When a step takes too long, a watchdog on each rank writes down what that rank knows.
 
 import tempfile
 
-with tempfile.TemporaryDirectory() as folder:
-    examples.run("everyrank watch --nproc 2 --out run examples/best_so_far.py", folder, status=1)
-    text = examples.run("everyrank explain run", folder)
-print(text, end="")
+from everyrank import examples
+
+examples.show("stuck_rank.py")
 
 # %%
-# Each rank compares its *own* loss, so sooner or later they disagree. Reduce the loss first.
-#
-# A rank that leaves early
-# ------------------------
-# So a branch need not mention the rank. Any decision made from a rank's own data can split them:
-# early stopping, skipping a bad batch, a ``try`` that swallows an error.
+# This lesson fails on purpose, so it is for one machine, and runs its broken programs on the CPU.
 
-
-def stop_early(fixed: bool = False) -> int:
-    gradients = torch.zeros(4, device=current_device())
-    for step in range(10):
-        dist.all_reduce(gradients)
-        loss = torch.tensor([(1 + dist.get_rank()) / (1 + step)], device=current_device())
-        if fixed:
-            dist.all_reduce(loss, op=dist.ReduceOp.MAX)
-        if loss.item() < 0.3:
-            break
-    return step
-
-
-print(*explanation(stop_early)[1:3], sep="\n\n")
-assert launch(stop_early, True) == [6, 6]
+evidence = tempfile.TemporaryDirectory()
+output = examples.show_run("torchrun --standalone --nproc-per-node 3 stuck_rank.py", evidence.name)
 
 # %%
-# The rank that waits is innocent, and a traceback from it would show a correct line. The fix makes
-# the decision from a value that is the same on every rank.
+# Our disk answers in the end. Had it not, the log would stop after step 4, and rank 0's timeout
+# would point at an all-reduce that has nothing wrong with it. **The ranks that report a hang are
+# the ones that waited. Look for the one that didn't.**
 #
-# The right calls in the wrong order
+# Which rank? Flight Recorder
+# ---------------------------
+# PyTorch keeps a record of each rank's latest collectives, with their numbers, shapes and Python
+# stacks. It is cheap enough to leave on, so it can catch a hang that you can't reproduce. The
+# watchdog saved those records in ``dumps``. Here is the end of each.
+
+import pickle
+from pathlib import Path
+
+started = {}
+for rank in range(3):
+    last = pickle.loads(Path(evidence.name, f"dumps/rank_{rank}").read_bytes())["entries"][-1]
+    started[f"rank {rank}"] = number = last["collective_seq_id"]
+    print(f"rank {rank}: call {number}, {last['profiling_name']} of {last['input_sizes']}")
+assert list(started.values()) == [5, 5, 4]
+
+# %%
+
+from everyrank import figures
+
+figures.show_bars(
+    started,
+    xlabel="collectives started",
+    title="The rank with the shortest record is the one to look at",
+    alt="A bar for each rank. Ranks 0 and 1 have started five all-reduces, and rank 2 only four.",
+)
+
+# %%
+# PyTorch's analyser makes that comparison for you, and names the rank. Its command is
+# ``torchfrtrace dumps``, which runs the module below. We leave out the stack that ends its report.
+
+import re
+
+analyser = "python -m torch.distributed.flight_recorder.fr_trace dumps 2>&1"
+report = examples.run(analyser, evidence.name)
+print(re.search(r"(?s)Not all ranks.*?expected ranks: .*?}", report)[0])
+assert "missing ranks: {2}" in report
+
+# %%
+# It also reports calls that differ in their kind, sizes or dtypes. On NCCL you need no watchdog of
+# your own. With these settings, each rank writes its record when a collective times out:
+#
+# .. code-block:: bash
+#
+#    mkdir -p dumps
+#    export TORCH_NCCL_DUMP_ON_TIMEOUT=1
+#    export TORCH_FR_DUMP_TEMP_FILE=dumps/rank_    # the start of each file's path
+#    export TORCH_FR_BUFFER_SIZE=2000              # how many calls to keep; this is the default
+#
+# On Gloo the record leaves out ``send`` and ``recv``. It also lists its group without a name, on
+# which the analyser of PyTorch 2.14 stops with a ``KeyError``, so our script fills that in.
+#
+# What is that rank doing? Its stack
 # ----------------------------------
-# Making every call is not enough. ``recv`` blocks until its message comes, so two ranks that both
-# receive first wait for each other. ``send`` may block until it is received, so having both send
-# first is no cure. From here on we print only the cause.
+# The record names a rank, but not what it does instead of communicating. For that, the watchdog
+# had Python's ``faulthandler`` write each rank's stack. Look for the one that differs.
 
-
-def swap(fixed: bool = False) -> int:
-    other = 1 - dist.get_rank()
-    mine = torch.tensor([dist.get_rank()], device=current_device())
-    theirs = torch.empty_like(mine)
-    if fixed:
-        both = [dist.P2POp(dist.irecv, theirs, other), dist.P2POp(dist.isend, mine, other)]
-        for request in dist.batch_isend_irecv(both):
-            request.wait()
-    else:
-        dist.recv(theirs, other)
-        dist.send(mine, other)
-    return int(theirs)
-
-
-print(explanation(swap)[-1])
-assert launch(swap, True) == [1, 0]
+places = []
+for rank in range(3):
+    stack = Path(evidence.name, f"stacks/rank_{rank}").read_text()
+    places.append(re.findall(r"in (read_shard|all_reduce)\b", stack)[-1])
+    print(f"rank {rank} is in {places[-1]}")
+assert places == ["all_reduce", "all_reduce", "read_shard"]
 
 # %%
-# ``batch_isend_irecv`` starts both transfers before it waits for either. Collectives get out of
-# order less visibly:
+# With NCCL the waiting ranks are often not at the collective: Python only queues it, and blocks
+# later, at a line such as ``loss.item()``.
 #
-# - Ranks loop over a ``set`` of metric names, and every new Python interpreter orders a set of
-#   strings in its own way. If the tensors happen to be alike, nothing hangs and the wrong metrics
-#   are added up (:lesson:`silent_bugs`). Sort the names.
-# - One rank calls ``gather_object`` and another ``all_gather_object``. All must call the same one,
-#   with different arguments. They disagree only in their second collective, because both functions
-#   begin with an all-gather of sizes (:lesson:`object_collectives`).
-# - A rank skips ``new_group`` for a group that it isn't in. Ranks name each group by counting their
-#   calls, so it then looks for its partners under the wrong name. Every rank makes every group.
+# ``faulthandler`` must be set up before the hang. `py-spy <https://github.com/benfred/py-spy>`_
+# needs no preparation: ``python -m pip install py-spy``, then ``py-spy dump --pid 12345``. But it
+# needs permission to trace the process, which containers and clusters often withhold.
 #
-# Collectives that you didn't write
-# ---------------------------------
-# The hardest hangs have no ``dist`` call in sight. **DDP all-reduces in every backward pass**, so a
-# rank with one more batch than the others waits in it alone.
-
-from contextlib import nullcontext
-
-from torch import nn
-from torch.distributed.algorithms import Join
-from torch.nn.parallel import DistributedDataParallel
-
-
-def uneven_batches(fixed: bool = False) -> torch.Tensor:
-    model = nn.Linear(2, 1).to(current_device())
-    ddp = DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
-    with Join([ddp]) if fixed else nullcontext():
-        for batch in torch.randn(5 + dist.get_rank(), 8, 2, device=current_device()):
-            optimizer.zero_grad()
-            ddp(batch).square().mean().backward()
-            optimizer.step()
-    return model.weight.detach()
-
-
-print(explanation(uneven_batches)[-1])
-assert_close(*launch(uneven_batches, True))
-
-# %%
-# Inside ``Join``, a rank that has run out answers the others' all-reduces with zeros
-# (:lesson:`data_and_evaluation`). It covers DDP's collectives, not any that you add to the loop.
-# Giving every rank equally many batches, as ``DistributedSampler`` does, is simpler where you can.
+# ``torch.distributed.debug`` is the public way to get both kinds of evidence from a job that is
+# still running. It is experimental, and needs ``jinja2``, ``aiohttp`` and ``tabulate``. Call it on
+# every rank, after ``init_process_group``:
 #
-# **DDP's forward pass broadcasts the model's buffers**, such as BatchNorm's statistics. So
-# validating on rank 0 alone works until someone adds a BatchNorm layer.
+# .. code-block:: python
+#
+#    from torch.distributed.debug import start_debug_server
+#
+#    start_debug_server(port=25999)
+#
+# Rank 0 then serves web pages on that port. ``/stacks`` has every rank's stack, and
+# ``/fr_trace_json`` and ``/fr_trace_nccl_json`` have the records of Gloo and of NCCL.
+#
+# .. warning::
+#
+#    The debug server listens on every network interface, on every rank, and asks for no password.
+#    Use it only on a network that you trust. For that reason this lesson doesn't start it.
+#
+# One rule
+# --------
+# That rank was only slow. In most hangs it will never come, because the program has broken a rule.
+# Collectives carry no names: a process group pairs its ranks' first calls with each other, then
+# their second calls, and so on. So **every rank of a group must make the same calls, in the same
+# order, on tensors that fit**.
+#
+# By default nothing checks that. A backend moves bytes and never compares shapes, so with equally
+# many it adds unrelated elements and carries on. (``launch`` would object, so we turn its checks
+# off with ``explain=False``.)
 
+import torch
+import torch.distributed as dist
 
-def validate_on_rank_0(fixed: bool = False) -> None:
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(current_device())
-    ddp = DistributedDataParallel(model)
-    batch = torch.randn(8, 2, device=current_device())
-    for _ in range(2):
-        ddp(batch).sum().backward()
-    if dist.get_rank() == 0:
-        ddp.eval()
-        with torch.no_grad():
-            (ddp.module if fixed else ddp)(batch)
-    dist.barrier()
-
-
-print(explanation(validate_on_rank_0)[-1])
-assert launch(validate_on_rank_0, True) == [None, None]
-
-# %%
-# **A sharded model's full state dict is gathered from all ranks.** ``fully_shard`` (:lesson:`fsdp`)
-# leaves each rank a shard of every parameter. DDP's habit of saving under ``if rank == 0`` then
-# asks for shards that nobody sends.
-
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
-
-def full_weights(fixed: bool = False) -> dict | None:
-    torch.manual_seed(0)
-    model = nn.Linear(4, 4)
-    fully_shard(model, mesh=init_device_mesh(current_device().type, (dist.get_world_size(),)))
-    if fixed or dist.get_rank() == 0:
-        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
-    return None
-
-
-print(explanation(full_weights)[-1])
-torch.manual_seed(0)
-assert_close(launch(full_weights, True)[0], dict(nn.Linear(4, 4).state_dict()))
-
-# %%
-# Tensors that don't fit
-# ----------------------
-# Each rank counts its labels, and the counts are summed. But ``bincount`` stops at the largest
-# label that it meets, so the shape depends on the data.
-
-
-def count_labels(fixed: bool = False) -> list[int]:
-    labels = torch.tensor([[0, 3, 3], [0, 1, 7]], device=current_device())[dist.get_rank()]
-    counts = labels.bincount(minlength=8 if fixed else 0)
-    dist.all_reduce(counts)
-    return counts.tolist()
-
-
-print(explanation(count_labels)[-1])
-assert launch(count_labels, True) == [[2, 1, 0, 2, 0, 0, 0, 1]] * 2
-
-# %%
-# Without the explainer, Gloo aborts the process. Its last words on Linux are
-# ``op.preamble.length <= op.nbytes``, and its code for macOS and Windows has
-# ``op.nread == op.preamble.nbytes``. That is the lucky case, and some sizes hang instead. A backend
-# moves bytes and never compares shapes, so with equally many it adds unrelated elements and carries
-# on. ``explain=False`` shows PyTorch alone.
+from everyrank import current_device, launch
 
 
 def add_tables(group: dist.ProcessGroup | None = None) -> list[list[int]]:
@@ -269,12 +155,6 @@ assert table == [[2, 6, 5], [9, 8, 12]]
 print("2 x 3 against 3 x 2: no error, and the sum is", table)
 
 # %%
-# The same search without this course
-# -----------------------------------
-# PyTorch itself explains no hang. Four tools each answer a part of the question.
-#
-# Do the calls match? ``TORCH_DISTRIBUTED_DEBUG``
-# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 # Start a job with ``TORCH_DISTRIBUTED_DEBUG=DETAIL``, and before each collective the ranks compare
 # its kind, shapes and dtypes. ``set_debug_level`` does the same from Python, for groups made after
 # it.
@@ -301,99 +181,226 @@ for message in launch(add_tables_checked, device="cpu", explain=False):
 # tensors differ in their number of dimensions, so read each rank's own. The comparison is extra
 # communication before every collective: use it to reproduce a fault, not in production.
 #
-# Who is missing? ``monitored_barrier``
-# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
-# A rank that is only slow looks from outside like one that will never come, and only you know how
-# long is too long. (The explainer leaves it alone, until a ``timeout`` that you give ``launch``.)
-# In this script's fifth step, the last rank waits for its disk.
+# Your own script
+# ---------------
+# Each of those instruments answers a part of the question. The course's
+# :doc:`explainer </explainer>` sees all ranks at once and puts the parts together, with no change
+# to your script. In this one only rank 0 logs, so it seems thrifty to let only rank 0 sum the loss.
+# Predict what its all-reduce will be paired with.
 
-examples.show("stuck_rank.py", "read_shard", "train")
-
-# %%
-# In ``monitored_barrier`` every rank reports to rank 0, which names those that don't. Put a few
-# through your step to narrow down where a rank gets lost. It needs the CPU's backend, Gloo, so a
-# job on accelerators makes a second group for it, with ``dist.new_group(backend="gloo")``.
-
-import re
-import sys
-
-stuck_job = "torchrun --standalone --nproc-per-node 3 examples/stuck_rank.py"
-if sys.platform == "win32":
-    print("On Windows torchrun can't stop the ranks that are left waiting, so run this under WSL.")
-else:
-    log = examples.run(f"{stuck_job} --roll-call 2>&1", status=1)
-    print(re.search(r"Ranks 2 failed to pass monitoredBarrier in \d+ ms", log)[0])
+examples.show("hang.py")
 
 # %%
-# What came before? Flight Recorder
-# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
-# PyTorch keeps a record of each rank's latest collectives, with their numbers, shapes and Python
-# stacks. It is cheap enough to leave on, so it can catch a hang that you can't reproduce.
-# ``TORCH_FR_BUFFER_SIZE`` sets how many it keeps, by default 2,000. The script's watchdog writes
-# the record to a file when a step takes too long.
+# :doc:`everyrank watch </watch>` starts the ranks, prints the explanation, and ends the job.
 
-examples.show("stuck_rank.py", "dump_evidence", "watchdog")
+output = examples.show_run("EVERYRANK_DEVICE=cpu everyrank watch --nproc 2 hang.py 2>&1", status=1)
+assert "rank 0: all_reduce" in output and "rank 1: barrier" in output
 
 # %%
-# Run it without the roll call, and look at the end of each record.
+# It is paired with rank 1's barrier, because that is rank 1's first call. The explanation has three
+# parts, and they are the questions to ask of any hang: where is each rank, at which call do they
+# first disagree, and what made them differ? Under ``torchrun``, put ``-m everyrank watch`` before
+# the script's name:
+#
+# .. code-block:: bash
+#
+#    torchrun --nproc-per-node 8 -m everyrank watch train.py --lr 3e-4
+#
+# A branch need not mention the rank. Find this script's bug before you run the next cell.
 
-import pickle
-from pathlib import Path
-
-evidence = tempfile.TemporaryDirectory()
-examples.run(stuck_job, evidence.name)
-
-started = {}
-for rank in range(3):
-    last = pickle.loads(Path(evidence.name, f"dumps/rank_{rank}").read_bytes())["entries"][-1]
-    started[f"rank {rank}"] = number = last["collective_seq_id"]
-    print(f"rank {rank}: call {number}, {last['profiling_name']} of {last['input_sizes']}")
-assert list(started.values()) == [5, 5, 4]
+examples.show("best_so_far.py")
 
 # %%
-# The ranks that would report a timeout are the ones that waited. Look for the one that didn't.
+# ``--out`` keeps the records, from which ``everyrank explain`` tells the story afterwards.
 
-from everyrank import figures
-
-figures.show_bars(
-    started,
-    xlabel="collectives started",
-    title="The rank with the shortest record is the one to look at",
-    alt="A bar for each rank. Ranks 0 and 1 have started five all-reduces, and rank 2 only four.",
-)
+examples.run("everyrank watch --nproc 2 --out run best_so_far.py", evidence.name, status=1)
+print(examples.run("everyrank explain run", evidence.name), end="")
 
 # %%
-# On NCCL, ``TORCH_NCCL_DUMP_ON_TIMEOUT=1`` has each rank write its record to a file when a
-# collective times out, and ``TORCH_FR_DUMP_TEMP_FILE`` is the start of those files' paths. On Gloo
-# the record leaves out ``send`` and ``recv``. PyTorch's ``torchfrtrace`` command compares a folder
-# of records. So does ``everyrank explain``, which follows the waits to the rank that waits for
-# nobody.
+# Each rank compares its *own* loss, so sooner or later they disagree. Any decision made from a
+# rank's own data can split them: early stopping, skipping a bad batch, a ``try`` that swallows an
+# error. Decide from a value that is the same on every rank: here, all-reduce the loss first.
+#
+# The right calls in the wrong order
+# ----------------------------------
+# ``launch`` has the same explainer, and raises :exc:`~everyrank.DeadlockError`. From here on we
+# print only its last paragraph, the cause. In each program, ``fixed`` switches the repair on.
 
-print(*examples.run("everyrank explain dumps", evidence.name).split("\n\n")[:2], sep="\n")
+from collections.abc import Callable
 
-# %%
-# Where is that rank now? py-spy
-# ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
-# The last two tools name a rank, but not what it is doing instead.
-# `py-spy <https://github.com/benfred/py-spy>`_ prints the stack of a running Python process, with
-# no preparation: ``python -m pip install py-spy``, then ``py-spy dump --pid 12345``. It needs
-# permission to trace the process, which containers and clusters often withhold. Python's own
-# ``faulthandler`` needs none, but must be set up before the hang, as the watchdog did.
+from everyrank import DeadlockError
 
-places = []
-for rank in range(3):
-    stack = Path(evidence.name, f"stacks/rank_{rank}").read_text()
-    places.append(re.findall(r"in (read_shard|all_reduce)\b", stack)[-1])
-    print(f"rank {rank} is in {places[-1]}")
-assert places == ["all_reduce", "all_reduce", "read_shard"]
-evidence.cleanup()
+
+def cause(program: Callable[[], object]) -> str:
+    try:
+        launch(program, device="cpu")
+    except DeadlockError as error:
+        return str(error).split("\n\n")[-1]
+    raise AssertionError(f"{program.__name__} was meant to fail")
+
 
 # %%
-# Dump every rank, and look for the stack that differs. With NCCL the waiting ranks are often not at
-# the collective: Python only queues it, and blocks later, at a line such as ``loss.item()``.
+# Making every call is not enough. ``recv`` blocks until its message comes, so two ranks that both
+# receive first wait for each other. ``send`` may block until it is received, so having both send
+# first is no cure.
+
+
+def swap(fixed: bool = False) -> int:
+    other = 1 - dist.get_rank()
+    mine = torch.tensor([dist.get_rank()], device=current_device())
+    theirs = torch.empty_like(mine)
+    if fixed:
+        both = [dist.P2POp(dist.irecv, theirs, other), dist.P2POp(dist.isend, mine, other)]
+        for request in dist.batch_isend_irecv(both):
+            request.wait()
+    else:
+        dist.recv(theirs, other)
+        dist.send(mine, other)
+    return int(theirs)
+
+
+print(cause(swap))
+assert launch(swap, True) == [1, 0]
+
+# %%
+# ``batch_isend_irecv`` starts both transfers before it waits for either. Collectives get out of
+# order less visibly:
+#
+# - Ranks loop over a ``set`` of metric names, and every new Python interpreter orders a set of
+#   strings in its own way. If the tensors happen to be alike, nothing hangs and the wrong metrics
+#   are added up (:lesson:`silent_bugs`). Sort the names.
+# - One rank calls ``gather_object`` and another ``all_gather_object``. All must call the same one,
+#   with different arguments. They disagree only in their second collective, because both functions
+#   begin with an all-gather of sizes (:lesson:`object_collectives`).
+# - A rank skips ``new_group`` for a group that it isn't in. Ranks name each group by counting their
+#   calls, so it then looks for its partners under the wrong name. Every rank makes every group.
+#
+# Collectives that you didn't write
+# ---------------------------------
+# The hardest hangs have no ``dist`` call in sight. **DDP all-reduces in every backward pass**, so a
+# rank with one more batch than the others waits in it alone.
+
+from contextlib import nullcontext
+
+from torch import nn
+from torch.distributed.algorithms import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+
+def uneven_batches(fixed: bool = False) -> torch.Tensor:
+    model = nn.Linear(2, 1).to(current_device())
+    ddp = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
+    with Join([ddp]) if fixed else nullcontext():
+        for batch in torch.randn(5 + dist.get_rank(), 8, 2, device=current_device()):
+            optimizer.zero_grad()
+            ddp(batch).square().mean().backward()
+            optimizer.step()
+    return model.weight.detach()
+
+
+print(cause(uneven_batches))
+assert_close(*launch(uneven_batches, True))
+
+# %%
+# Inside ``Join``, a rank that has run out answers the others' all-reduces with zeros
+# (:lesson:`data_and_evaluation`). It covers DDP's collectives, not any that you add to the loop.
+# Giving every rank equally many batches, as ``DistributedSampler`` does, is simpler where you can.
+#
+# **DDP's forward pass broadcasts the model's buffers**, such as BatchNorm's statistics. So
+# validating on rank 0 alone works until someone adds a BatchNorm layer.
+
+
+def validate_on_rank_0(fixed: bool = False) -> None:
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(current_device())
+    ddp = DistributedDataParallel(model)
+    batch = torch.randn(8, 2, device=current_device())
+    for _ in range(2):
+        ddp(batch).sum().backward()
+    if dist.get_rank() == 0:
+        ddp.eval()
+        with torch.no_grad():
+            (ddp.module if fixed else ddp)(batch)
+    dist.barrier()
+
+
+print(cause(validate_on_rank_0))
+assert launch(validate_on_rank_0, True) == [None, None]
+
+# %%
+# **A sharded model's full state dict is gathered from all ranks.** ``fully_shard`` (:lesson:`fsdp`)
+# leaves each rank a shard of every parameter. DDP's habit of saving under ``if rank == 0`` then
+# asks for shards that nobody sends.
+
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+
+def full_weights(fixed: bool = False) -> dict | None:
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    fully_shard(model, mesh=init_device_mesh(current_device().type, (dist.get_world_size(),)))
+    if fixed or dist.get_rank() == 0:
+        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    return None
+
+
+print(cause(full_weights))
+torch.manual_seed(0)
+assert_close(launch(full_weights, True)[0], dict(nn.Linear(4, 4).state_dict()))
+
+# %%
+# Tensors that don't fit
+# ----------------------
+# Each rank counts its labels, and the counts are summed. But ``bincount`` stops at the largest
+# label that it meets, so the shape depends on the data.
+
+
+def count_labels(fixed: bool = False) -> list[int]:
+    labels = torch.tensor([[0, 3, 3], [0, 1, 7]], device=current_device())[dist.get_rank()]
+    counts = labels.bincount(minlength=8 if fixed else 0)
+    dist.all_reduce(counts)
+    return counts.tolist()
+
+
+print(cause(count_labels))
+assert launch(count_labels, True) == [[2, 1, 0, 2, 0, 0, 0, 1]] * 2
+
+# %%
+# Without the explainer, Gloo aborts the process. Its last words on Linux are
+# ``op.preamble.length <= op.nbytes``, and its code for macOS and Windows has
+# ``op.nread == op.preamble.nbytes``. That is the lucky case: some sizes hang instead.
 #
 # Next, :lesson:`silent_bugs` covers the mistakes that don't even hang.
 #
+# In depth: two more ways to name the rank
+# ----------------------------------------
+# Only you know how long is too long, so the explainer leaves a slow rank alone, until a ``timeout``
+# that you give ``launch``. In ``monitored_barrier`` every rank reports to rank 0, which names those
+# that don't in time. Put a few through your step to narrow down where a rank gets lost, as the
+# first script does when asked for a roll call. It needs Gloo, so a job on accelerators makes a
+# second group for it, with ``dist.new_group(backend="gloo")``.
+
+import sys
+
+if sys.platform == "win32":
+    print("On Windows torchrun can't stop the ranks that are left waiting, so run this under WSL.")
+else:
+    roll_call = "torchrun --standalone --nproc-per-node 3 stuck_rank.py --roll-call 2>&1"
+    log = examples.run(roll_call, status=1)
+    print(re.search(r"Ranks 2 failed to pass monitoredBarrier in \d+ ms", log)[0])
+
+# %%
+# In a job with several groups, the rank that one group misses may itself be waiting in another.
+# ``everyrank explain`` reads Flight Recorder's files too, and follows the waits to the rank that
+# waits for nobody.
+
+print(*examples.run("everyrank explain dumps", evidence.name).split("\n\n")[:2], sep="\n")
+evidence.cleanup()
+
+# %%
 # Exercise
 # --------
 # After an evaluation, each rank holds a different number of predictions. Collect them on every
