@@ -5,20 +5,49 @@ Capacity planning
 Will your model fit, and what will it send? You would like to know before you book a thousand
 accelerators, and not from the first out-of-memory error.
 
-You will rehearse one step of a model with seven billion parameters as one rank of 1,024, on this
-machine, after checking the method against real ranks. Then you will turn its bytes into an
-estimate of time, and find where more ranks stop paying. Read :lesson:`fsdp` and
-:lesson:`ring_all_reduce` first.
+You will rehearse a training step in one process, with PyTorch's fake process group and fake
+tensors, and check the method against real ranks. Then you will plan for seven billion parameters on
+1,024 ranks, turn their bytes into an estimate of time, and find where more ranks stop paying. Read
+:lesson:`fsdp` and :lesson:`ring_all_reduce` first.
 """
 
 # %%
-# The job
-# -------
-# To plan a job, write a function that returns its model, one rank's input, and its loss. Ours is
-# the course's transformer with a vocabulary of any size. ``big`` is the one to plan for, and
-# ``small`` is one that real ranks can run here. Some of its weights don't divide evenly among four
-# ranks, on purpose: FSDP pads those, and the padding is sent too.
+# A rehearsal
+# -----------
+# Memory and traffic depend on shapes, not on values. So we can do without the values, and without
+# the other ranks. Call such a run a *rehearsal*. This one trains the course's transformer, widened
+# to a billion parameters, under FSDP on 32 ranks. It computes in bfloat16, and keeps the shards and
+# reduces the gradients in float32.
 
+from everyrank import examples
+
+examples.show("ladder/fsdp_rehearsal.py")
+
+# %%
+# It is one process, so it needs no ``torchrun``.
+
+output = examples.show_run("python fsdp_rehearsal.py")
+
+# %%
+# None of those gigabytes was allocated. Three things in the script make that possible. PyTorch
+# keeps all but ``CommDebugMode`` private, so they may change with any release.
+#
+# - A *fake process group* has any size you like. Its collectives return at once and send nothing.
+# - A *fake tensor* has a shape, a dtype and a device, but no data. It is a meta tensor that claims
+#   to be on a real device, so PyTorch takes that device's code paths. FSDP refuses meta ones.
+# - A *dispatch mode* is shown every operator that runs. ``CommDebugMode`` counts the collectives:
+#   two all-gathers and a reduce-scatter for each block, and one of each for the root.
+#   ``FSDPMemTracker`` adds up the tensors that are alive.
+#
+# The same in one call
+# --------------------
+# That is one layout, and its collectives are counted but not weighed. To choose a layout, you would
+# edit the script for DDP, for hybrid sharding and for tensor parallelism, each with and without
+# activation checkpointing. :func:`~everyrank.plan` does that work. Give it a function that returns
+# the model, one rank's input, and the loss. Here is the script's job, with a vocabulary of any
+# size.
+
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -39,37 +68,29 @@ def transformer(
     return model, tokens, lambda logits: tiny.loss(logits.float(), tokens)
 
 
-DEPTH, ROWS, LENGTH = 34, 2, 2048
-small = partial(transformer, 128, 4, 4, 250, batch=8, length=64)
-big = partial(transformer, 4096, DEPTH, 32, 32_000, batch=ROWS, length=LENGTH)
+ROWS, LENGTH, GB = 2, 2048, 1e9
+result = plan(partial(transformer, 4096, 5, 32, 128, ROWS, LENGTH), devices=32, memory=80)
+fsdp = next(x for x in result.layouts if x.name == "FSDP" and not x.checkpointing)
 
-# %%
-# A rehearsal
-# -----------
-# Memory and traffic depend on shapes, not on values. So we can do without the values, and without
-# the other ranks. Call such a run a *rehearsal*. PyTorch has the parts, though it keeps them
-# private:
-#
-# - A *fake process group* has any size you like. Its collectives return at once and send nothing.
-# - A *fake tensor* has a shape, a dtype and a device, but no data. It is a meta tensor that claims
-#   to be on a real device, so PyTorch takes that device's code paths. FSDP refuses meta ones.
-# - A *dispatch mode* is shown every operator that runs. It can add up the tensors that are alive,
-#   and note each collective.
-#
-# :func:`~everyrank.plan` puts them together. It builds the model with no weights, and runs one step
-# in each layout as rank 0. Here we want only plain FSDP, which by default computes in bfloat16, and
-# keeps the shards and reduces the gradients in float32.
-
-rehearsed = {}
-for n in (2, 4):
-    layouts = plan(small, devices=n, memory=80).layouts
-    rehearsed[n] = next(x for x in layouts if x.name == "FSDP" and not x.checkpointing)
-print(rehearsed[4].code)
+by_hand = float(re.search(r"peak: (\S+) GB", output)[1]) * GB
+assert f"{result.parameters:,} parameters" in output
+assert abs(fsdp.peak_bytes - by_hand) < 0.05 * by_hand, (fsdp.peak_bytes, by_hand)
+print(f"Of {len(result.layouts)} layouts, plain FSDP peaks at {fsdp.peak_bytes / GB:.2f} GB.")
+print(fsdp.code)
 
 # %%
 # Can it be trusted?
 # ------------------
-# Run those lines on real ranks, and measure them with tools that share nothing with the rehearsal.
+# The two rehearsals agree, but both could be wrong. So take a job that real ranks can run here.
+# Some of its weights don't divide evenly among four ranks, on purpose: FSDP pads those, and the
+# padding is sent too.
+
+small = partial(transformer, 128, 4, 4, 250, batch=8, length=64)
+layouts = plan(small, devices=4, memory=80).layouts
+rehearsed = next(x for x in layouts if x.name == "FSDP" and not x.checkpointing)
+
+# %%
+# We measure the real ranks with tools that share nothing with the rehearsal.
 # :func:`~everyrank.record` gives the collectives. For memory, the profiler reports each block that
 # the CPU's allocator hands out or takes back, and the peak is the largest running total. On an
 # accelerator, you would ask ``torch.accelerator.max_memory_allocated()``.
@@ -113,47 +134,35 @@ def real_peak() -> int:
     return max(accumulate(change["args"]["Bytes"] for change in changes))
 
 
-real = {}
-for n, layout in rehearsed.items():
-    with record() as timeline:
-        peaks = launch(real_peak, world_size=n, device="cpu")
-    real[n] = max(peaks)
-    for rank, peak in enumerate(peaks):
-        assert abs(layout.peak_bytes - peak) < 0.1 * peak, (layout.peak_bytes, peak)
-        calls = timeline.collectives(rank=rank)
-        assert len(calls) == 3 * 4 + 2
-        for name, size in layout.collective_bytes.items():
-            assert sum(call.bytes for call in timeline.collectives(name, rank=rank)) == size
-        assert {call.name for call in calls} == set(layout.collective_bytes)
-    print(f"{n} ranks: the same {sum(layout.collective_bytes.values()):,} bytes in collectives")
-    print(f"    a rehearsed peak of {layout.peak_bytes / 1e6:.1f} MB, within 10% of the real one")
+with record() as timeline:
+    peaks = launch(real_peak, world_size=4, device="cpu")
+for rank, peak in enumerate(peaks):
+    assert abs(rehearsed.peak_bytes - peak) < 0.1 * peak, (rehearsed.peak_bytes, peak)
+    calls = timeline.collectives(rank=rank)
+    assert len(calls) == 3 * 4 + 2
+    sent = {name: sum(c.bytes for c in calls if c.name == name) for name in {c.name for c in calls}}
+    assert sent == rehearsed.collective_bytes
+print(f"The same {sum(sent.values()):,} bytes in collectives")
+print(f"A rehearsed peak of {rehearsed.peak_bytes / 1e6:.1f} MB, within 10% of the real one")
 
 # %%
-# The collectives agree to the byte: three for each block, and two for the root. Memory gets a
-# tolerance, because a rehearsal sees only what operators return. Expect the widest gap where the
-# peak falls inside a collective, as it can with a very small batch: Gloo makes copies of its own.
+# The collectives agree to the byte. Memory gets a tolerance, because a rehearsal sees only what
+# operators return. Expect the widest gap where the peak falls inside a collective, as it can with a
+# very small batch: Gloo makes copies of its own.
 #
 # Now the usual mistake: to plan by formula alone. A parameter needs 16 bytes: four each for the
 # weight, its gradient and Adam's two averages. FSDP divides that *model state* among the ranks.
 
-state = 16 * sum(p.numel() for p in small()[0].parameters())
-assert state / 4 < 0.5 * real[4]
-
-bars = {}
-for n in real:
-    bars[f"{n} ranks, real"] = real[n] / 1e6
-    bars[f"{n} ranks, rehearsed"] = rehearsed[n].peak_bytes / 1e6
-    bars[f"{n} ranks, model state"] = state / n / 1e6
-
-# %%
+state = 16 * sum(p.numel() for p in small()[0].parameters()) / 4
+assert state < 0.5 * max(peaks)
 
 figures.show_bars(
-    bars,
+    {"real": max(peaks) / 1e6, "rehearsed": rehearsed.peak_bytes / 1e6, "model state": state / 1e6},
     xlabel="peak memory of a rank (MB)",
     label="{:.1f}",
     title="A rehearsal finds the real peak, and the formula doesn't",
-    alt="Peak memory of the small job. On 2 ranks and on 4, the real and the rehearsed bars are "
-    "nearly equal. The model state alone falls well short.",
+    alt="Peak memory of the small job on four ranks. The real and the rehearsed bars are nearly "
+    "equal. The model state alone falls well short.",
 )
 
 # %%
@@ -162,7 +171,8 @@ figures.show_bars(
 # Work out one rank's share of the model state, and then predict its peak: twice that share, ten
 # times, or more than a hundred times?
 
-RANKS, GB = 1024, 1e9
+RANKS, DEPTH = 1024, 34
+big = partial(transformer, 4096, DEPTH, 32, 32_000, ROWS, LENGTH)
 result = plan(big, devices=RANKS, memory=80)
 fsdp = next(x for x in result.layouts if x.name == "FSDP" and not x.checkpointing)
 parameters, usable = result.parameters, result.usable_bytes
