@@ -6,20 +6,54 @@ Your distributed tests need two NVIDIA GPUs, so on your laptop, in most CI and o
 accelerator they are skipped. How do you make them run everywhere, and what does a pass on the CPU
 prove?
 
-You will port a CUDA-only test the way PyTorch ports its own, run it on functional collectives, a
-compiled DDP model and FSDP2, and get the same for your own project from a pytest plugin. Then you
-will plant bugs, to see which of them threads or a fake process group let through. Read
-:lesson:`silent_bugs` and :lesson:`compiled_collectives` first.
+You will run one file of tests on any device, the way PyTorch runs its own, and see how a CUDA-only
+test is ported to that form. A pytest plugin then gives your own project the same. Last, you will
+plant bugs, to see which of them threads or a fake process group let through. Read
+:lesson:`silent_bugs` and :lesson:`compiled_collectives` first. This lesson needs the course's
+``testing`` :doc:`extra </install>`, which brings pytest.
 """
+
+# %%
+# Tests for any device
+# --------------------
+# This file tests functional collectives, a compiled DDP model and FSDP2, each on two processes. It
+# is built on PyTorch's own test classes, and no vendor's name decides where it runs.
+
+from everyrank import examples
+
+examples.show("device_tests/test_ported.py")
+
+# %%
+# We copy it with its neighbours to a project folder, and run it beside a test that needs CUDA.
+
+import os
+import shutil
+import tempfile
+
+from everyrank import current_device
+
+project = tempfile.TemporaryDirectory()
+shutil.copytree(examples.path("device_tests"), project.name, dirs_exist_ok=True)
+os.environ["PYTORCH_TESTING_DEVICE_ONLY_FOR"] = f"cpu,{current_device().type}"
+
+output = examples.show_run("pytest -qq -rp test_cuda_only.py test_ported.py", project.name)
+for name in ("collectives", "compiled_ddp", "fsdp"):
+    assert f"PASSED test_ported.py::TestPortedCPU::test_{name}_cpu" in output
+
+# %%
+# The three tests ran on two real processes. On a machine with GPUs the same file adds tests that
+# end in ``_cuda`` or ``_xpu``. What they check is in plain functions of a device, which any test
+# runner can call. As in :lesson:`silent_bugs`, ranks get different data and the answer comes from
+# one process.
+
+examples.show("device_tests/checks.py")
 
 # %%
 # A test that is green because it never ran
 # -----------------------------------------
-# Here is a test in the style of PyTorch's own suite. ``MultiProcessTestCase`` starts a process for
-# each rank and runs the method in all of them. Nothing that it checks is particular to CUDA. How
-# many of its lines are?
-
-from everyrank import examples
+# The ``s`` in pytest's first line is this test. Without two CUDA devices it is skipped, and pytest
+# is content. ``MultiProcessTestCase`` starts a process for each rank and runs the method in all of
+# them. Nothing that it checks is particular to CUDA. How many of its lines are?
 
 examples.show("device_tests/test_cuda_only.py", "TestOriginal")
 
@@ -42,79 +76,27 @@ examples.show("device_tests/test_cuda_only.py", "TestOriginal")
 #    * - ``torch.cuda.device_count() < 2``
 #      - ``torch.accelerator.device_count() < 2``, unless on the CPU, which ranks can share
 #
-# Tests that take a device
-# ------------------------
-# This lesson needs the course's ``testing`` :doc:`extra </install>`, which brings pytest.
+# How the port works
+# ------------------
+# **A class for each type of device.** ``instantiate_device_type_tests`` treats ``TestPorted`` as a
+# template. It replaces it with one class for each type of device that is present, ``TestPortedCPU``
+# and perhaps ``TestPortedCUDA``, and passes each test a ``device``. XPU is included only with
+# ``allow_xpu=True``, and ``PYTORCH_TESTING_DEVICE_ONLY_FOR`` narrows the choice. That ``device`` is
+# the same string on every rank, such as ``"cuda:0"``, so we use only its type.
 #
-# First, what to check. These three are plain functions of a device, so that any test runner can
-# call them. As in :lesson:`silent_bugs`, ranks get different data and the answer comes from one
-# process.
-
-examples.show("device_tests/checks.py")
-
-# %%
-# Setting up each rank
-# --------------------
-# A rank has to find its own device. ``torch.accelerator.current_accelerator`` names the machine's
-# type of accelerator, and returns ``None`` if there is none, which we read as the CPU. Pass
-# ``check_available=True``, or a CUDA build answers "cuda" on a machine with no GPU.
+# **A device for each rank.** In ``rank_setup``, ``torch.accelerator.current_accelerator`` names the
+# machine's type of accelerator, and returns ``None`` if there is none, which we read as the CPU.
+# Pass ``check_available=True``, or a CUDA build answers "cuda" on a machine with no GPU.
 #
-# Compiled code needs more. Dynamo's cache and counters belong to the process, so a rank that runs
-# several tests could reuse a graph from an earlier one, or count its compilations as its own.
-# Each rank clears them for itself: a reset in the parent process reaches none of them. PyTorch's
-# version of this function is called ``_dynamo_dist_per_rank_init``.
-
-examples.show("device_tests/test_ported.py", "rank_setup")
-
-# %%
-# The port
-# --------
-# We change the base class. ``MultiProcContinuousTest`` starts its ranks and their group once for
-# all the tests of a class, and so pays for importing torch once.
-
-examples.show("device_tests/test_ported.py", "TwoRanks", "TestPorted")
-
-# %%
-# The file's last line treats that class as a template:
+# **Ranks that last.** ``MultiProcContinuousTest`` starts its ranks and their group once for all the
+# tests of a class, and so pays for importing torch once. But Dynamo's cache and counters belong to
+# the process, so a test could reuse a graph from an earlier one, or count its compilations as its
+# own. Each rank clears them for itself: a reset in the parent process reaches none of them.
+# PyTorch's version of ``rank_setup`` is called ``_dynamo_dist_per_rank_init``.
 #
-# .. code-block:: python
-#
-#    instantiate_device_type_tests(TestPorted, globals(), allow_xpu=True)
-#
-# It replaces it with one class for each type of device that is present, ``TestPortedCPU`` and
-# perhaps ``TestPortedCUDA``, and passes each test a ``device``. XPU is included only with
-# ``allow_xpu=True``. That ``device`` is the same string on every rank, such as ``"cuda:0"``, so we
-# use only its type.
-#
-# All this comes from ``torch.testing._internal``. That package is private: it needs ``expecttest``
-# installed, may change with any release, and changes PyTorch's global settings when imported. We
-# copy ``examples/device_tests`` to a project folder, and run pytest there.
-
-import re
-import shutil
-import tempfile
-
-from everyrank import current_device
-
-project = tempfile.TemporaryDirectory()
-shutil.copytree(examples.path("device_tests"), project.name, dirs_exist_ok=True)
-
-
-def outcomes(output: str) -> dict[str, str]:
-    """Read each test's name and outcome from pytest's verbose output."""
-    return dict(re.findall(r"(?m)^\S+::(test_.+?) (PASSED|FAILED|SKIPPED|ERROR)", output))
-
-
-only = f"PYTORCH_TESTING_DEVICE_ONLY_FOR=cpu,{current_device().type}"
-results = outcomes(examples.run(f"{only} pytest -v test_cuda_only.py test_ported.py", project.name))
-for name, outcome in results.items():
-    print(f"{outcome:<9}{name}")
-for name in ("collectives", "compiled_ddp", "fsdp"):
-    assert results[f"test_{name}_cpu"] == "PASSED", results
-
-# %%
-# Without two CUDA devices the original is skipped, and pytest is content. The port ran on two real
-# processes. On a machine with GPUs the same file adds tests that end in ``_cuda`` or ``_xpu``.
+# These classes come from ``torch.testing._internal``. That package is private: it needs
+# ``expecttest`` installed, may change with any release, and changes PyTorch's global settings when
+# imported.
 #
 # Skip for what a test lacks
 # --------------------------
@@ -140,6 +122,14 @@ examples.show("device_tests/test_with_plugin.py", *tests)
 
 # %%
 # pytest ends with status 1 when a test fails.
+
+import re
+
+
+def outcomes(output: str) -> dict[str, str]:
+    """Read each test's name and outcome from pytest's verbose output."""
+    return dict(re.findall(r"(?m)^\S+::(test_.+?) (PASSED|FAILED|SKIPPED|ERROR)", output))
+
 
 output = examples.run("pytest -v test_with_plugin.py", project.name, status=1)
 results = outcomes(output)
