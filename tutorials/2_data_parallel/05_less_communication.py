@@ -12,11 +12,30 @@ process would, so each is judged by the bytes that it sent and the loss that it 
 """
 
 # %%
-# The baseline
-# ------------
-# A small model learns to imitate a random function. Training goes in *rounds* of ten steps, and
-# after each we take the loss on held-out samples. Every method gets the same data, the same
-# optimizer and the same number of steps.
+# The script, with a hook
+# -----------------------
+# A *communication hook* replaces DDP's all-reduce. DDP calls it with each full bucket of this
+# rank's gradients, and expects their average back. PyTorch's simplest one casts the bucket to
+# float16 for the journey. Here it is in the script of :lesson:`ddp_basics`.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_compress.py", since="ladder/ddp.py")
+
+# %%
+# The gradients are rounded, so the arithmetic is not quite one device's. Over these few steps, the
+# losses differ by less than a thousandth.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_compress.py")
+one_device = examples.losses(examples.run("python one_device.py"))
+assert all(abs(a - b) < 1e-3 for a, b in zip(examples.losses(output), one_device, strict=True))
+
+# %%
+# Counting the bytes
+# ------------------
+# Bolder methods need a longer run to be judged, so we take a smaller model, which learns to imitate
+# a random function. Training goes in *rounds* of ten steps, and after each we take the loss on
+# held-out samples. Every method gets the same data, optimizer and number of steps.
 
 from collections.abc import Callable
 from typing import Any
@@ -118,9 +137,7 @@ assert sent["DDP"] == STEPS * model_bytes * SHARE_SENT["all_reduce"]
 #
 # Fewer bits: float16
 # -------------------
-# A *communication hook* replaces DDP's all-reduce. DDP calls it with each full bucket of this
-# rank's gradients, and expects their average back. PyTorch's simplest one casts the bucket to
-# float16 for the journey. Its first argument is the process group, and ``None`` means the default.
+# Start with the script's hook.
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
@@ -159,9 +176,8 @@ def delivered(attach: Attach, scale: float = 1.0) -> list[Gradients]:
 exact = gradients_of(make_model(), inputs)
 assert_close(launch(delivered, use_fp16)[0], exact, rtol=2e-3, atol=1e-4)
 
-tiny = launch(delivered, use_fp16, 1e-7)[0][0]
 assert all(gradient.any() for gradient in gradients_of(make_model(), inputs, 1e-7)[0])
-assert not any(gradient.any() for gradient in tiny)
+assert not any(gradient.any() for gradient in launch(delivered, use_fp16, 1e-7)[0][0])
 print("With the loss scaled down, one process still has gradients. The hook delivers only zeros.")
 
 # %%
@@ -254,17 +270,10 @@ assert losses["top-k, no feedback"][-1] > 1.5 * losses["top-k"][-1]
 # Fewer numbers that still add up: PowerSGD
 # -----------------------------------------
 # `PowerSGD <https://arxiv.org/abs/1905.13727>`_ (Vogels, Karimireddy and Jaggi) keeps the
-# all-reduce. It replaces a gradient matrix ``g`` with ``p @ q.T``, the product of two matrices of
-# only a few columns. (PyTorch calls their number the ``matrix_approximation_rank``: the rank of a
-# matrix, which has nothing to do with processes.) Starting from the last step's ``q``, or at first
-# from a random one:
-#
-# 1. Each rank computes ``p = g @ q``. All-reduce ``p``, and make its columns orthonormal.
-# 2. Each rank computes ``q = g.T @ p``. All-reduce ``q``, and divide by the world size.
-#
-# Both products are linear in ``g``, so summing them over the ranks is as good as having summed
-# ``g``. With two columns, our 128 by 128 matrix takes 512 numbers in place of 16,384. Biases go
-# uncompressed, in an all-reduce of their own before these two. Error feedback is on by default.
+# all-reduce. It replaces a gradient matrix with the product of two matrices of only a few columns.
+# PyTorch calls their number the ``matrix_approximation_rank``: the rank of a matrix, which has
+# nothing to do with processes. With two columns, our 128 by 128 matrix takes 512 numbers in place
+# of 16,384. Biases go uncompressed, in a third all-reduce. Error feedback is on by default.
 
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
@@ -276,16 +285,8 @@ def use_power_sgd(ddp: DistributedDataParallel) -> None:
     ddp.register_comm_hook(state, powerSGD_hook)
 
 
-numbers = 0
-first_compressed = launch(delivered, use_power_sgd)[0][PLAIN_STEPS]
-for gradient, wanted in zip(first_compressed, exact[PLAIN_STEPS], strict=True):
-    if gradient.dim() == 2:  # We should get p @ p.T @ g, where g is one process's gradient.
-        p = torch.linalg.svd(gradient).U[:, :COLUMNS]
-        wanted = p @ p.T @ wanted
-    assert_close(gradient, wanted)
-    numbers += COLUMNS * sum(gradient.shape) if gradient.dim() == 2 else len(gradient)
-
 measure("PowerSGD", train_with_ddp, use_power_sgd)
+numbers = sum(COLUMNS * sum(g.shape) if g.dim() == 2 else len(g) for g in exact[0])
 tensor_bytes = PLAIN_STEPS * model_bytes + (STEPS - PLAIN_STEPS) * 4 * numbers
 assert sent["PowerSGD"] == tensor_bytes * SHARE_SENT["all_reduce"]
 assert losses["PowerSGD"][-1] < 1.5 * losses["DDP"][-1]
@@ -359,10 +360,7 @@ measure("DiLoCo", diloco)
 assert sent["DiLoCo"] == sent["local SGD"]
 assert losses["DiLoCo"][-1] < losses["local SGD"][-1]
 
-# %%
-# With an outer learning rate of 1 and no momentum, the outer step lands on the mean of the
-# replicas, which is local SGD again.
-
+# At a rate of 1, with no momentum, the outer step lands on the replicas' mean: local SGD again.
 assert_close(launch(diloco, 1.0, 0.0)[0], losses["local SGD"])
 
 # %%
@@ -388,6 +386,25 @@ figures.show_bars(
 # ``no_sync()`` (:lesson:`batch_size`), which sends less often and stays exact, at the price of a
 # larger batch. Next, :lesson:`cifar_training` puts data parallelism to work on real images.
 #
+# In depth: why PowerSGD's messages add up
+# ----------------------------------------
+# The hook replaces a gradient matrix ``g`` with ``p @ q.T``. After the biases' all-reduce, and
+# starting from the last step's ``q``, or at first from a random one:
+#
+# 1. Each rank computes ``p = g @ q``. All-reduce ``p``, and make its columns orthonormal.
+# 2. Each rank computes ``q = g.T @ p``. All-reduce ``q``, and divide by the world size.
+#
+# Both products are linear in ``g``, so summing them over the ranks is as good as having summed
+# ``g``. The first compressed step should deliver ``p @ p.T @ g``, for one process's ``g``.
+
+first_compressed = launch(delivered, use_power_sgd)[0][PLAIN_STEPS]
+for gradient, wanted in zip(first_compressed, exact[PLAIN_STEPS], strict=True):
+    if gradient.dim() == 2:
+        p = torch.linalg.svd(gradient).U[:, :COLUMNS]
+        wanted = p @ p.T @ wanted
+    assert_close(gradient, wanted)
+
+# %%
 # Exercise
 # --------
 # Average a tensor with one byte for each number: round it to ``torch.int8``, and all-reduce that.
