@@ -5,11 +5,30 @@ ZeRO from scratch
 With DDP, every device holds the same weights, the same gradients and the same optimizer state, so
 more devices never let you train a larger model. How much of that can go, and at what price?
 
-You will build the three stages of ZeRO, the *zero redundancy optimizer* behind DeepSpeed's
-``"stage"`` key, from two collectives. You will measure what each stage holds and what it sends, and
-prove that none changes the result. Read :lesson:`ddp_basics` and :lesson:`collectives` first. The
-method is that of `Rajbhandari and others (2020) <https://arxiv.org/abs/1910.02054>`_.
+You will shard the optimizer of a DDP script, and then build all three stages of ZeRO, the *zero
+redundancy optimizer* behind DeepSpeed's ``"stage"`` key, from two collectives. You will measure
+what each holds and sends. Read :lesson:`ddp_basics` and :lesson:`collectives` first. The method is
+that of `Rajbhandari and others (2020) <https://arxiv.org/abs/1910.02054>`_.
 """
+
+# %%
+# The script, with a sharded optimizer
+# ------------------------------------
+# In the script of :lesson:`ddp_basics`, every rank computes the same update from its own copy of
+# Adam's state. With PyTorch's ``ZeroRedundancyOptimizer``, a rank updates only its share of the
+# parameters, keeps the state for only those, and broadcasts their new values.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_zero.py", since="ladder/ddp.py")
+
+# %%
+# The losses are those of one device. Adam's whole state is twice the size of the weights, and each
+# of two ranks holds half of it.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_zero.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert "rank 0: 1.0 times" in output
 
 # %%
 # What a rank holds
@@ -27,11 +46,11 @@ method is that of `Rajbhandari and others (2020) <https://arxiv.org/abs/1910.020
 # 3                W / N    W / N      2W / N        2 GB
 # ===============  =======  =========  ============  ================
 #
-# Predict: which stages have to send more bytes than DDP?
+# The script is stage 1. Predict: which stages have to send more bytes than DDP?
 #
-# Each layer of our model keeps its matrix and its bias in one flat vector, which is easy to cut.
-# We compute in float64, so that rounding can't hide a small error. First, the result to reproduce:
-# one process on whole batches.
+# To build them, take a model whose layers each keep their matrix and bias in one flat vector, which
+# is easy to cut. We compute in float64, so that rounding can't hide a small error. First, the
+# result to reproduce: one process on whole batches.
 
 from collections import Counter
 from collections.abc import Callable
@@ -41,6 +60,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, Optimizer
 from torch.testing import assert_close
 
@@ -188,8 +209,6 @@ def stage_3(layers: list[Layer]) -> Setup:
 # To see what a rank holds, we count each storage of the model and the optimizer once. ``DTensor``
 # and ``optim`` are wrappers that PyTorch's own versions put around shards and the optimizer.
 
-from torch.distributed.tensor import DTensor
-
 
 def storage_bytes(tensors: list[Any]) -> int:
     local = [t.to_local() if isinstance(t, DTensor) else t for t in tensors if t is not None]
@@ -245,8 +264,6 @@ def train(setup: Callable[[list[Layer]], Setup]) -> Run:
 # %%
 # ``run`` checks every rank's weights against the one process, and counts the bytes that rank 0
 # passed to each kind of collective in the last step.
-
-from torch.nn.parallel import DistributedDataParallel
 
 runs: dict[str, Run] = {}
 traffic: dict[str, Counter[str]] = {}
@@ -351,10 +368,10 @@ assert sent("sliced") == sent("stage 3")
 #
 # PyTorch's own
 # -------------
-# ``ZeroRedundancyOptimizer`` on top of DDP is stage 1. ``fully_shard``, known as FSDP2, is stage 3.
-# Each call to it makes a unit that is gathered and freed together, so call it on every layer and
-# then on the whole model. It replaces the parameters, so build the optimizer afterwards. Its *mesh*
-# (:lesson:`groups_and_meshes`) is the set of ranks to shard over.
+# Now measure the script's optimizer in the same way, and ``fully_shard``, which is stage 3 and the
+# subject of :lesson:`fsdp`. Each call to it makes a unit that is gathered and freed together, over
+# the ranks of a :lesson:`mesh <groups_and_meshes>`. It replaces the parameters, so build the
+# optimizer afterwards.
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -390,7 +407,8 @@ assert traffic["fully_shard"] == traffic["stage 3"]
 # Take the lowest stage with which your micro-batch fits.
 #
 # - **Stage 1** also suits accumulation over a slow network. A checkpoint must now collect the
-#   optimizer's state from every rank.
+#   optimizer's state: in the script, call ``optimizer.consolidate_state_dict()`` on every rank, and
+#   then ``state_dict()`` on rank 0.
 # - **Stage 2** needs a reduce-scatter for every micro-batch: there is no whole gradient to add to.
 #   Clipping by norm needs a collective too (:lesson:`silent_bugs`).
 # - **Stage 3** makes every layer wait for the network, twice for every micro-batch. Real versions
