@@ -5,21 +5,43 @@ Batch size and learning rate
 Your script says ``batch_size=32``, and it now runs on eight devices. What is the batch size? How
 small may it be, and does the learning rate still fit?
 
-You will answer by experiment, down to a rank that has no samples at all. Then you will take steps
-larger than memory allows, and keep the gradient right when the ranks' shares are unequal. Read
-:lesson:`ddp_basics` first.
+You will take steps larger than memory allows, keep the gradient right when the ranks' shares are
+unequal or even empty, and find how far the learning rate can grow. Read :lesson:`ddp_basics` first.
 """
 
 # %%
-# Two batch sizes
-# ---------------
-# The *per-rank batch* is what one rank passes to its model, and what a ``DataLoader`` means by
-# ``batch_size``. The *global batch* is all the samples behind one optimizer step, on all ranks.
-# The first decides how much memory a device needs. The second decides what the model learns.
+# The script, in micro-batches
+# ----------------------------
+# The *per-rank batch* is what a ``DataLoader`` means by ``batch_size``. The *global batch* is all
+# the samples behind one optimizer step, on all ranks, and it decides what the model learns.
 #
-# Our model is a linear regression, small enough to check every claim against one process.
+# A device's memory limits only how many samples pass through the model at once. So a rank can cut
+# its batch into *micro-batches*, and let their gradients add up in ``.grad`` before the optimizer
+# steps. This is *gradient accumulation*, here in the script of :lesson:`ddp_basics`:
+
+from everyrank import examples
+
+examples.show("ladder/ddp_accumulate.py", since="ladder/ddp.py")
+
+# %%
+# Two ranks each take four micro-batches of two passages. That makes the 16 of one device, and so
+# the script prints one device's losses. In general:
+#
+#    global batch = micro-batch size * micro-batches per step * world size
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_accumulate.py")
+assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+
+# %%
+# The global batch decides the gradient
+# -------------------------------------
+# The script's optimizer, Adam, takes nearly the same step from a gradient of any scale, so equal
+# losses can hide a wrong factor. We will compare the gradients themselves, on a linear regression.
+# ``step`` deals each rank the number of samples that ``sizes`` gives it. Predict: which of the four
+# runs below have the same gradient?
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -55,11 +77,6 @@ def one_process(samples: slice | Tensor) -> Tensor:
     return gradient_of(model)
 
 
-# %%
-# ``step`` takes a list of per-rank batch sizes, and deals that many samples to each rank. Predict:
-# which of the four runs below have the same gradient?
-
-
 def my_samples(sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
     start = sum(sizes[: dist.get_rank()])
     share = slice(start, start + sizes[dist.get_rank()])
@@ -83,69 +100,42 @@ for sizes in ([12], [6, 6], [4, 4, 4], [12, 12, 12]):
 # The first three are one computation, divided in three ways. The last is what you get by starting
 # an unchanged script on three ranks: DDP never splits its input, so the global batch has tripled.
 #
-# How small can a batch be?
-# -------------------------
-# DDP's documentation used to say: "The batch size should be larger than the number of GPUs used
-# locally." In 2019 a contributor `asked <https://github.com/pytorch/pytorch/pull/16010>`_ whether
-# the GPUs of other machines shouldn't count too, and, having one GPU, couldn't try it. We can,
-# because DDP treats a rank on this machine and a rank on another alike. Give three ranks a batch of
-# one each. That breaks the rule whether you count a rank's own device or all three.
-
-for _, gradient in launch(step, [1, 1, 1], world_size=3):
-    assert_close(gradient, one_process(slice(3)))
-print("One sample on each of three ranks: the gradient of a batch of 3.")
-
-# %%
-# So other ranks' devices don't count. The rule belonged to a mode that DDP no longer has, in which
-# one process drove all the GPUs of its machine. Like ``DataParallel``, whose documentation still
-# has the rule, that process cut its input into a chunk for each of *its own* GPUs: hence "locally".
-# Too few samples made too few chunks, and left a GPU idle. Even then it was
-# `advice against waste <https://github.com/pytorch/pytorch/issues/9105>`_, and no requirement.
+# Where no_sync goes
+# ------------------
+# DDP would all-reduce in every micro-batch's ``backward()``, though only the last result is used.
+# Its ``no_sync()`` context turns that off. The last micro-batch stays outside it, and its
+# all-reduce averages all that has accumulated. Predict the number of all-reduces for four
+# micro-batches, with each of these things inside the context.
 
 
-def ask_for_the_old_mode() -> str:
-    try:
-        DistributedDataParallel(make_model().to(current_device()), device_ids=[0, 1])
-    except ValueError as error:
-        return str(error)
-    return "accepted"
+def accumulate(inside: Sequence[str]) -> Tensor:
+    ddp, (x, y) = make_ddp(), my_samples([12, 12])
+    micro_batches = list(zip(x.split(3), y.split(3), strict=True))
+    with span("step"):
+        for number, (x, y) in enumerate(micro_batches, 1):
+            quiet = inside if number < len(micro_batches) else []
+            with ddp.no_sync() if "forward" in quiet else nullcontext():
+                loss = mse_loss(ddp(x), y) / len(micro_batches)
+            with ddp.no_sync() if "backward" in quiet else nullcontext():
+                loss.backward()
+    return gradient_of(ddp)
 
 
-chunks = inputs[:2].chunk(3)
-assert len(chunks) == 2
-print("2 samples, chunked for 3 devices:", [len(chunk) for chunk in chunks])
-
-(answer,) = launch(ask_for_the_old_mode, world_size=1)
-assert "single element" in answer
-print("DDP, asked to split over two devices:", answer)
+for inside, all_reduces in [([], 4), (["backward"], 4), (["forward", "backward"], 1)]:
+    with record() as timeline:
+        assert_close(launch(accumulate, inside), [one_process(slice(24))] * 2)
+    assert len(timeline.collectives("all_reduce", rank=0, during="step")) == all_reduces
+    print(f"all-reduces with {' and '.join(inside) or 'nothing'} inside no_sync: {all_reduces}")
 
 # %%
-# An empty batch
-# --------------
-# The contributor had a point about the *global* batch, though. If that is smaller than the world
-# size, as an epoch's last batch can be when you split it yourself, some rank gets nothing. Predict:
-# with two samples on three ranks, do we get an error, a hang, or NaN in the weights?
-
-results = launch(step, [1, 1, 0], world_size=3)
-print("losses:", ", ".join(f"{loss:.1f}" for loss, _ in results))
-assert results[2][0].isnan()
-for _, gradient in results:
-    assert_close(gradient, one_process(slice(2)) * 2 / 3)
-print("Every rank's gradient is 2/3 of the right one.")
-
-# %%
-# None of them. The mean of no losses is NaN, which will spoil your logs, but the gradient is a sum
-# over no samples, which is zero. DDP averages that zero in, and the step comes out too short.
-#
-# Don't answer with ``if len(x) == 0: continue``. The all-reduce is inside ``backward()``, so the
-# others would wait for this rank, or be paired with its *next* step (see :lesson:`hangs`). Run the
-# empty batch through the model. If your model can't take one, as when it calls
-# ``x.view(len(x), -1)``, run a dummy sample and multiply its loss by zero.
+# Wrapping ``backward()`` alone looks right, gives the right gradient, and saves nothing. DDP
+# decides in the *forward* pass whether the backward pass will communicate. Put both in one block,
+# as the script does.
 #
 # Unequal shares
 # --------------
-# The empty batch is the extreme of a general fault. Say that rank :math:`r` of :math:`N` has
-# :math:`b_r` samples, whose mean gradient is :math:`g_r`. Then
+# The script refuses a batch that doesn't divide evenly, and this is why. Say that rank :math:`r` of
+# :math:`N` has :math:`b_r` samples, whose mean gradient is :math:`g_r`. Then
 #
 # .. math::
 #
@@ -153,32 +143,68 @@ print("Every rank's gradient is 2/3 of the right one.")
 #    \qquad \text{and one process} \quad \frac{\sum_r b_r g_r}{\sum_r b_r}
 #
 # They agree when the shares are equal. With shares of 8, 3 and 1, DDP gives the lone sample a
-# weight of 1/3 in place of 1/12. So have each rank *sum* its losses, multiply by :math:`N` to undo
-# DDP's division, and divide by the count of all samples. Counting costs an all-reduce of one
-# number, and the NaN goes away too.
+# weight of 1/3 in place of 1/12. A rank can even get nothing, if you split an epoch's last batch
+# yourself. Predict: with two samples on three ranks, do we get an error, a hang, or NaN weights?
+
+for sizes in ([8, 3, 1], [1, 1, 0]):
+    losses, gradients = zip(*launch(step, sizes, world_size=3), strict=True)
+    each = [one_process(share) for share in torch.arange(sum(sizes)).split(sizes) if len(share)]
+    assert_close(gradients, [sum(each) / 3] * 3)
+    assert losses[2].isnan() == (sizes[2] == 0)
+    expected = one_process(slice(sum(sizes)))
+    error = (gradients[0] - expected).norm() / expected.norm()
+    print(f"per rank {sizes}: the gradient is off by {error:.0%}, rank 2's loss is {losses[2]:.1f}")
+
+# %%
+# None of them. The mean of no losses is NaN, which will spoil your logs, but the gradient is a sum
+# over no samples, which is zero. DDP averages that zero in, which leaves 2/3 of the right gradient.
+#
+# Don't answer with ``if len(x) == 0: continue``. The all-reduce is inside ``backward()``, so the
+# others would wait for this rank, or be paired with its *next* step (see :lesson:`hangs`). Run the
+# empty batch through the model. If your model can't take one, as when it calls
+# ``x.view(len(x), -1)``, run a dummy sample and multiply its loss by zero.
+#
+# Counting samples, or tokens
+# ---------------------------
+# A language model's loss is a mean over tokens. If sequences differ in length, the shares are
+# unequal even when the batch sizes are equal, between micro-batches as well as between ranks.
+#
+# The cure is the same for samples and for tokens. *Sum* the losses, multiply by :math:`N` to undo
+# DDP's division, and divide by the count over the whole step. Counting costs an all-reduce of one
+# number, and the NaN goes away too. You don't know the count until the last micro-batch is loaded,
+# but a gradient is linear in the loss, so the division can wait.
 
 
-def weighted_step(sizes: Sequence[int]) -> Tensor:
-    ddp, (x, y) = make_ddp(), my_samples(sizes)
-    count = torch.tensor(len(x), device=current_device())
+def weighted_step(lengths: list[list[int]]) -> Tensor:
+    """``lengths`` has the size of each micro-batch of each rank."""
+    ddp, (x, y) = make_ddp(), my_samples([sum(row) for row in lengths])
+    mine = lengths[dist.get_rank()]
+    count = torch.tensor(0, device=current_device())
+    for number, (xs, ys) in enumerate(zip(x.split(mine), y.split(mine), strict=True), 1):
+        with ddp.no_sync() if number < len(mine) else nullcontext():
+            mse_loss(ddp(xs), ys, reduction="sum").backward()
+        count += len(xs)
+
     dist.all_reduce(count)
-    loss = mse_loss(ddp(x), y, reduction="sum") * dist.get_world_size() / count
-    loss.backward()
+    for parameter in ddp.parameters():
+        if parameter.grad is not None:  # A frozen or unused parameter has none.
+            parameter.grad *= dist.get_world_size() / count
     return gradient_of(ddp)
 
 
-for sizes in ([4, 4, 4], [8, 3, 1], [1, 1, 0]):
-    expected = one_process(slice(sum(sizes)))
-    for gradient in launch(weighted_step, sizes, world_size=3):
-        assert_close(gradient, expected)
-
-    _, plain = launch(step, sizes, world_size=3)[0]
-    shares = torch.arange(sum(sizes)).split(sizes)
-    assert_close(plain, torch.stack([one_process(share) for share in shares]).mean(dim=0))
-    error = (plain - expected).norm() / expected.norm()
-    print(f"per rank {sizes}: the plain mean is off by {error:.0%}, the weighted sum is right")
+for lengths in ([[8], [3], [1]], [[1], [1], [0]], [[9, 2, 7], [1, 3, 2]]):
+    for gradient in launch(weighted_step, lengths, world_size=len(lengths)):
+        assert_close(gradient, one_process(slice(sum(map(sum, lengths)))))
+    print(f"micro-batches of {lengths}: one process's gradient")
 
 # %%
+# Scale before you clip the gradient. In float16, where a large sum can overflow, count first and
+# scale the loss instead.
+#
+# All of this holds for models that treat each sample by itself. BatchNorm doesn't: it sees one
+# micro-batch of one rank, so the way you divide the batch changes the result
+# (:lesson:`silent_bugs`).
+#
 # The learning rate
 # -----------------
 # Usually you add ranks and keep the per-rank batch, so that each device stays busy. Three times the
@@ -187,35 +213,21 @@ for sizes in ([4, 4, 4], [8, 3, 1], [1, 1, 0]):
 #
 # The *linear scaling rule* makes up for that: let the learning rate grow as much as the batch. If
 # the gradient changes little over three small steps of SGD, they add up to one step on all their
-# samples at three times the rate. We try it, with one epoch of the same data in every run.
-
-
-def fit(model: nn.Module, xs: Tensor, ys: Tensor, lr: float) -> Tensor:
-    """Take a step on each batch. Return the weights before the first step and after each."""
-    (weight,) = model.parameters()
-    optimizer = torch.optim.SGD([weight], lr=lr)
-    history = [weight.detach().clone()]
-    for x, y in zip(xs, ys, strict=True):
-        optimizer.zero_grad()
-        mse_loss(model(x), y).backward()
-        optimizer.step()
-        history.append(weight.detach().clone())
-    return torch.cat(history)  # (steps + 1, features)
-
-
-def fit_with_ddp(xs: Tensor, ys: Tensor, lr: float) -> Tensor:
-    share = slice(dist.get_rank(), None, dist.get_world_size())
-    return fit(make_ddp(), xs[:, share].to(current_device()), ys[:, share].to(current_device()), lr)
+# samples at three times the rate. Only the global batch matters, so one process can try it, with
+# one epoch of the same data in every run.
 
 
 def curve(batch: int, lr: float) -> tuple[Tensor, Tensor]:
-    """The samples seen, and the loss on all data, after each step."""
-    xs, ys = inputs.view(-1, batch, 8), targets.view(-1, batch, 1)
-    history = fit(make_model(), xs, ys, lr)
-    if batch % 3 == 0:  # Where three ranks can share the batch, they must take the same steps.
-        on_ranks = launch(fit_with_ddp, xs, ys, lr, world_size=3)[0]
-        assert_close(on_ranks, history, rtol=1e-3, atol=1e-4)
-    return batch * torch.arange(len(history)), (inputs @ history.T - targets).square().mean(dim=0)
+    """The samples seen, and the loss on all data, at the start and after each step."""
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    losses = [mse_loss(model(inputs), targets).item()]
+    for x, y in zip(inputs.split(batch), targets.split(batch), strict=True):
+        optimizer.zero_grad()
+        mse_loss(model(x), y).backward()
+        optimizer.step()
+        losses.append(mse_loss(model(inputs), targets).item())
+    return batch * torch.arange(len(losses)), torch.tensor(losses)
 
 
 runs = [(4, 0.005), (12, 0.005), (12, 0.015), (240, 0.3)]
@@ -257,92 +269,51 @@ print(f"The curvature is {curvature:.1f}. No batch is large enough for a rate ab
 # A network's curvature changes as it trains, so you find its limit by trying. Large-batch recipes
 # also *warm up*: they raise the rate gradually over the first steps, when gradients change fastest.
 # And the argument above is for SGD. With Adam, tune the rate again. The only change that needs no
-# tuning is one that keeps the global batch as it was.
-#
-# A batch larger than memory
-# --------------------------
-# To keep the global batch on *fewer* devices, cut each rank's share into *micro-batches*, and let
-# their gradients add up in ``.grad`` before the optimizer steps. This is *gradient accumulation*:
-#
-#    global batch = micro-batch size * micro-batches per step * world size
-#
-# DDP would all-reduce in every ``backward()``, though only the last result is used. Its
-# ``no_sync()`` context turns that off. Predict the number of all-reduces for four micro-batches,
-# with each of these things inside the context.
-
-from contextlib import nullcontext
-
-
-def accumulate(inside: Sequence[str]) -> Tensor:
-    ddp, (x, y) = make_ddp(), my_samples([12, 12])
-    micro_batches = list(zip(x.split(3), y.split(3), strict=True))
-    with span("step"):
-        for number, (x, y) in enumerate(micro_batches, 1):
-            quiet = inside if number < len(micro_batches) else []  # The last one must synchronise.
-            with ddp.no_sync() if "forward" in quiet else nullcontext():
-                loss = mse_loss(ddp(x), y) / len(micro_batches)
-            with ddp.no_sync() if "backward" in quiet else nullcontext():
-                loss.backward()
-    return gradient_of(ddp)
-
-
-for inside, all_reduces in [([], 4), (["backward"], 4), (["forward", "backward"], 1)]:
-    with record() as timeline:
-        for gradient in launch(accumulate, inside):
-            assert_close(gradient, one_process(slice(24)))
-    assert len(timeline.collectives("all_reduce", rank=0, during="step")) == all_reduces
-    print(f"all-reduces with {' and '.join(inside) or 'nothing'} inside no_sync: {all_reduces}")
-
-# %%
-# Wrapping ``backward()`` alone looks right, gives the right gradient, and saves nothing. DDP
-# decides in the *forward* pass whether the backward pass will communicate. Put both in one block,
-# as the next cell does. Leave the last micro-batch outside it: its all-reduce averages everything
-# that has accumulated.
-#
-# Counting tokens
-# ---------------
-# A language model's loss is a mean over tokens, and sequences differ in length. So the shares are
-# unequal even when the batch sizes are equal, between micro-batches as well as between ranks.
-# The count is now of the tokens in the whole step, which you don't know until the last
-# micro-batch is loaded. But a gradient is linear in the loss, so the division can wait: accumulate
-# sums, and scale the gradient at the end. Here, a sample stands for a token.
-
-lengths = [[9, 2, 7], [1, 3, 2]]  # the tokens in each micro-batch of each rank
-
-
-def token_step() -> Tensor:
-    ddp, (x, y) = make_ddp(), my_samples([sum(row) for row in lengths])
-    mine = lengths[dist.get_rank()]
-    micro_batches = list(zip(x.split(mine), y.split(mine), strict=True))
-
-    tokens = torch.tensor(0, device=current_device())
-    for number, (x, y) in enumerate(micro_batches, 1):
-        with ddp.no_sync() if number < len(micro_batches) else nullcontext():
-            mse_loss(ddp(x), y, reduction="sum").backward()
-        tokens += len(x)
-
-    dist.all_reduce(tokens)
-    for parameter in ddp.parameters():
-        if parameter.grad is not None:  # A frozen or unused parameter has none.
-            parameter.grad *= dist.get_world_size() / tokens
-    return gradient_of(ddp)
-
-
-for gradient in launch(token_step):
-    assert_close(gradient, one_process(slice(sum(map(sum, lengths)))))
-print("Six micro-batches of unequal length on two ranks: one process's gradient.")
-
-# %%
-# Scale before you clip the gradient. In float16, where a large sum can overflow, count the tokens
-# first and scale the loss instead.
-#
-# All of this holds for models that treat each sample by itself. BatchNorm doesn't: it sees one
-# micro-batch of one rank, so the way you divide the batch changes the result
-# (:lesson:`silent_bugs`). And on an accelerator a very small per-rank batch is correct but slow,
-# because the all-reduce carries the same bytes however few samples there were.
+# tuning is one that keeps the global batch as it was, as accumulation does on fewer devices.
 #
 # So the global batch is the number to report, and to hold fixed in a comparison. Next,
 # :lesson:`data_and_evaluation` decides which samples each rank gets.
+#
+# In depth: how small can a batch be?
+# -----------------------------------
+# DDP's documentation used to say: "The batch size should be larger than the number of GPUs used
+# locally." In 2019 a contributor `asked <https://github.com/pytorch/pytorch/pull/16010>`_ whether
+# the GPUs of other machines shouldn't count too, and, having one GPU, couldn't try it. We can,
+# because DDP treats a rank on this machine and a rank on another alike. Give three ranks a batch of
+# one each. That breaks the rule whether you count a rank's own device or all three.
+
+for _, gradient in launch(step, [1, 1, 1], world_size=3):
+    assert_close(gradient, one_process(slice(3)))
+print("One sample on each of three ranks: the gradient of a batch of 3.")
+
+# %%
+# So other ranks' devices don't count. The rule belonged to a mode that DDP no longer has, in which
+# one process drove all the GPUs of its machine. Like ``DataParallel``, whose documentation still
+# has the rule, that process cut its input into a chunk for each of *its own* GPUs: hence "locally".
+# Too few samples made too few chunks, and left a GPU idle. Even then it was
+# `advice against waste <https://github.com/pytorch/pytorch/issues/9105>`_, and no requirement.
+
+
+def ask_for_the_old_mode() -> str:
+    try:
+        DistributedDataParallel(make_model().to(current_device()), device_ids=[0, 1])
+    except ValueError as error:
+        return str(error)
+    return "accepted"
+
+
+chunks = inputs[:2].chunk(3)
+assert len(chunks) == 2
+print("2 samples, chunked for 3 devices:", [len(chunk) for chunk in chunks])
+
+(answer,) = launch(ask_for_the_old_mode, world_size=1)
+assert "single element" in answer
+print("DDP, asked to split over two devices:", answer)
+
+# %%
+# The contributor had a point about the *global* batch, though: below the world size, it leaves a
+# rank empty, as we saw. And on an accelerator a very small per-rank batch is correct but slow,
+# because the all-reduce carries the same bytes however few samples there were.
 #
 # Exercise
 # --------
