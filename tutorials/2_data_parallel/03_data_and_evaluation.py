@@ -5,10 +5,30 @@ Data and evaluation
 DDP averages gradients, and leaves the data to you. How do you make sure that each sample is used
 once in an epoch, and that your test score doesn't depend on the number of devices?
 
-You will split a data set among ranks, compute a metric that is exact on any number of them, and
-then split a stream, on which one rank may run out early. Read :lesson:`ddp_basics` and
+You will add an evaluation that is exact on any number of ranks, see how the sampler splits a data
+set, and then split a stream, on which one rank may run out early. Read :lesson:`ddp_basics` and
 :lesson:`batch_size` first.
 """
+
+# %%
+# The script, with an evaluation
+# ------------------------------
+# The script of :lesson:`ddp_basics` trains with a ``DistributedSampler``. Its evaluation does
+# without one: a plain ``range`` deals out 17 held-out passages, nine to one rank and eight to the
+# other. The ranks add up their losses and their counts, and only then divide.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_evaluate.py", since="ladder/ddp.py")
+
+# %%
+# Two ranks print the same losses as the script does on one device, and the same score.
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_evaluate.py")
+alone = examples.run("python ddp_evaluate.py")
+assert examples.losses(output) == examples.losses(alone)
+(score,) = (line for line in output.splitlines() if line.startswith("held out"))
+assert score in alone.splitlines()
 
 # %%
 # Who gets which sample
@@ -19,8 +39,9 @@ then split a stream, on which one rank may run out early. Read :lesson:`ddp_basi
 #
 # Every ``backward()`` needs all ranks, so the shares must be equally long. If the number of samples
 # doesn't divide by :math:`N`, the sampler *pads* the list with its first entries, or with
-# ``drop_last=True`` cuts it short. Here is all of that as a plain function, checked against the
-# real thing. Each sample of the data set is its own index.
+# ``drop_last=True`` cuts it short. (``DataLoader`` has a ``drop_last`` too, which is another thing:
+# it drops a rank's last batch if that is short.) The sampler asks the process group only for the
+# number of ranks and its own rank. Pass it those two, and one process can look at every share.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -35,49 +56,34 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorData
 from everyrank import check, current_device, figures, launch
 
 SAMPLES, EPOCHS = 10, 6
+samples = TensorDataset(torch.arange(SAMPLES))
+order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(0)).tolist()
+print("shuffled:", order)
 
-
-def deal(world_size: int, epoch: int, drop_last: bool) -> list[list[int]]:
-    order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(epoch)).tolist()
-    if drop_last:
-        order = order[: SAMPLES - SAMPLES % world_size]
-    else:
-        order += order[: -SAMPLES % world_size]
-    return [order[rank::world_size] for rank in range(world_size)]
-
-
-def load_epochs(drop_last: bool, set_epoch: bool) -> list[list[int]]:
-    dataset = TensorDataset(torch.arange(SAMPLES))
-    sampler = DistributedSampler(dataset, drop_last=drop_last)
-    loader = DataLoader(dataset, batch_size=2, sampler=sampler)  # The sampler does the shuffling.
-    epochs = []
-    for epoch in range(EPOCHS):
-        if set_epoch:
-            sampler.set_epoch(epoch)
-        epochs.append([index for (batch,) in loader for index in batch.tolist()])
-    return epochs
-
-
-for drop_last in (False, True):
-    shares = [epochs[0] for epochs in launch(load_epochs, drop_last, True, world_size=3)]
-    assert shares == deal(3, 0, drop_last)
-    times = Counter(index for share in shares for index in share)
-    twice, never = ([i for i in range(SAMPLES) if times[i] == n] for n in (2, 0))
+for drop_last, dealt in [(False, order + order[:2]), (True, order[:9])]:
+    shares = [list(DistributedSampler(samples, 3, rank, drop_last=drop_last)) for rank in range(3)]
+    assert shares == [dealt[rank::3] for rank in range(3)]
+    twice, never = ([i for i in range(SAMPLES) if dealt.count(i) == n] for n in (2, 0))
     print(f"drop_last={drop_last}: {shares}, twice {twice}, never {never}")
 
 # %%
-# (``DataLoader`` has a ``drop_last`` too, which is another thing: it drops a rank's last batch if
-# that is short.)
-#
 # The shuffle's seed is the sampler's ``seed``, 0 by default, plus the epoch, and the sampler knows
 # the epoch only if you call ``set_epoch``. With ``drop_last=True``, predict what happens to the
 # dropped sample if you forget.
 
-runs = {called: launch(load_epochs, True, called, world_size=3) for called in (False, True)}
-for set_epoch, results in runs.items():
-    for epoch, shares in enumerate(zip(*results, strict=True)):
-        assert list(shares) == deal(3, epoch if set_epoch else 0, True)
-    assert len(torch.tensor(results).unique()) == (SAMPLES if set_epoch else SAMPLES - 1)
+
+def sample_epochs(rank: int, set_epoch: bool) -> list[list[int]]:
+    sampler, epochs = DistributedSampler(samples, 3, rank, drop_last=True), []
+    for epoch in range(EPOCHS):
+        if set_epoch:
+            sampler.set_epoch(epoch)
+        epochs.append(list(sampler))
+    return epochs
+
+
+runs = {called: [sample_epochs(rank, called) for rank in range(3)] for called in (False, True)}
+assert all(share == epochs[0] for epochs in runs[False] for share in epochs)
+assert [len(torch.tensor(run).unique()) for run in runs.values()] == [SAMPLES - 1, SAMPLES]
 
 # %%
 
@@ -106,24 +112,19 @@ figures.show(
 # rank with probability :math:`1 - 1/N`, and by all with probability :math:`(1 - 1/N)^N`. On three
 # ranks that is 8/27, or 30%.
 
-
-def sampled(seed_by_rank: bool) -> list[int]:
-    seed = 42 + dist.get_rank() if seed_by_rank else 42
-    return list(DistributedSampler(TensorDataset(torch.arange(9000)), seed=seed))
-
-
-for seed_by_rank, predicted in [(False, 0), (True, (1 - 1 / 3) ** 3)]:
-    missed = 1 - len(set().union(*launch(sampled, seed_by_rank, world_size=3))) / 9000
+many = TensorDataset(torch.arange(9000))
+for seeds, predicted in [([42, 42, 42], 0), ([42, 43, 44], (1 - 1 / 3) ** 3)]:
+    samplers = [DistributedSampler(many, 3, rank, seed=seed) for rank, seed in enumerate(seeds)]
+    missed = 1 - len(set().union(*samplers)) / len(many)
     assert abs(missed - predicted) <= 0.05 * predicted
-    name = "a seed per rank" if seed_by_rank else "one seed"
-    print(f"{name}: an epoch misses {missed:.0%} of the data, predicted {predicted:.0%}")
+    print(f"seeds {seeds}: an epoch misses {missed:.0%} of the data, predicted {predicted:.0%}")
 
 # %%
 # Exact evaluation
 # ----------------
-# Evaluation has no backward pass, so shares needn't be equal, and the padding that training could
-# ignore is now an error in the score. There is a second trap: most metrics can't be averaged over
-# ranks.
+# The padding that training could ignore is an error in a score. Evaluation has no backward pass, so
+# shares needn't be equal, and that is why the script uses a ``range``. Its sums avoid a second
+# trap: most metrics can't be averaged over ranks.
 #
 # Take *macro F1*. A class's F1 is twice its correct predictions, divided by how often it is the
 # label plus how often it is the prediction: 6 correct of 8 labels and 7 predictions give 12/15.
@@ -157,7 +158,7 @@ def evaluate(dataset: TensorDataset, padded: bool) -> tuple[Tensor, float]:
     share = range(dist.get_rank(), len(dataset), dist.get_world_size())
     counts = confusion(dataset, DistributedSampler(dataset, shuffle=False) if padded else share)
     own_score = macro_f1(counts)
-    dist.all_reduce(counts)  # Once, after the loop, which ranks may run unequally often.
+    dist.all_reduce(counts)
     return counts, own_score
 
 
@@ -182,43 +183,21 @@ for ranks in (1, 2, 3):
     print(f"{ranks:5}  {row[0]:14.3f}  {row[1]:14.3f}  {row[2]:13.3f}")
 
 # %%
-# Only the last column is a property of the model. A plain ``range`` is all the sampler that it
-# takes, and it holds even for a rank that gets nothing, as with two samples on three ranks.
+# Only the last column, the script's way, is a property of the model. It holds even for a rank that
+# gets nothing, as with two samples on three ranks.
 
 for matrix, _ in launch(evaluate, TensorDataset(*test_set[:2]), False, world_size=3):
     assert torch.equal(matrix, confusion(test_set, range(2)))
 
 # %%
-# Accuracy and mean loss work in the same way: reduce a sum and a count, and divide afterwards. A
-# metric that sorts the predictions, such as a median or the area under a ROC curve, has no such
-# sums: gather the predictions themselves (:lesson:`object_collectives`).
+# Accuracy is a sum and a count too. A metric that sorts the predictions, such as a median or the
+# area under a ROC curve, has no such sums: gather the predictions (:lesson:`object_collectives`).
 #
 # Unequal shares are safe only if the forward pass has no collective. DDP's can broadcast buffers,
 # such as BatchNorm's statistics, and a rank with fewer batches would miss that and hang the job. So
 # evaluate ``ddp.module``, and broadcast its buffers once beforehand, for all to score one model.
+# A sharded model needs another way, which is under "In depth" below.
 #
-# **A sharded model needs equal shares.** Under FSDP2 (:lesson:`fsdp`) every forward pass gathers
-# weights, so a rank with fewer batches leaves the others waiting for ever. Pad the data with
-# fillers that count for nothing. Ours have the label -1, which ``confusion`` leaves out.
-
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
-
-def evaluate_sharded() -> Tensor:
-    ranks = dist.get_world_size()
-    fully_shard(classifier, mesh=init_device_mesh(current_device().type, (ranks,)))
-    missing = -len(test_set) % ranks
-    filled = test_set + TensorDataset(torch.zeros(missing, 6), torch.full((missing,), -1))
-    counts = confusion(filled, range(dist.get_rank(), len(filled), ranks))
-    dist.all_reduce(counts)
-    return counts
-
-
-assert all(torch.equal(matrix, truth) for matrix in launch(evaluate_sharded, world_size=3))
-print("Sharded over three ranks: exact again.")
-
-# %%
 # Streams and workers
 # -------------------
 # An ``IterableDataset`` is a stream: it has no indices, and so takes no sampler. Every rank has a
@@ -349,6 +328,30 @@ print("Either way, the ranks end with equal weights and different momentum.")
 #
 # Next, :lesson:`ddp_from_scratch` rebuilds what DDP does inside ``backward()``.
 #
+# In depth: evaluating a sharded model
+# ------------------------------------
+# Under FSDP2 (:lesson:`fsdp`) every forward pass gathers weights, so a rank with fewer batches
+# leaves the others waiting for ever. The shares must be equal: pad the data with fillers that count
+# for nothing. Ours have the label -1, which ``confusion`` leaves out.
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+
+def evaluate_sharded() -> Tensor:
+    ranks = dist.get_world_size()
+    fully_shard(classifier, mesh=init_device_mesh(current_device().type, (ranks,)))
+    missing = -len(test_set) % ranks
+    filled = test_set + TensorDataset(torch.zeros(missing, 6), torch.full((missing,), -1))
+    counts = confusion(filled, range(dist.get_rank(), len(filled), ranks))
+    dist.all_reduce(counts)
+    return counts
+
+
+assert all(torch.equal(matrix, truth) for matrix in launch(evaluate_sharded, world_size=3))
+print("Sharded over three ranks: exact again.")
+
+# %%
 # Exercise
 # --------
 # The alternative to ``Join`` is for all ranks to stop as soon as one runs out. That drops a few
