@@ -4,115 +4,68 @@ Mixture of experts
 
 A mixture of experts has many times the weights of an ordinary layer, yet does hardly more work for
 each input. How do you keep all its experts in use, and spread them over devices without changing
-the gradients?
-
-You will build the layer behind DeepSpeed's ``MoE``, watch its router collapse and cure it, then
-give each rank its own experts and prove the result equal to one process that holds them all. Read
-:lesson:`ddp_basics` and :lesson:`collectives` first. The design is that of the
-`Switch Transformer <https://arxiv.org/abs/2101.03961>`_ (Fedus, Zoph and Shazeer, 2021).
+the gradients? Read :lesson:`ddp_basics` and :lesson:`collectives` first.
 """
 
 # %%
-# Routing
-# -------
+# The script
+# ----------
 # A *token* is one input vector: a word in a language model, or an image's features in a
 # classifier. An *expert* is a small network. The *router*, a linear layer, gives every token a
 # probability for each expert, and the token goes to the likeliest one only.
 #
-# Nothing makes those choices even, but devices like tensors of a fixed shape. So each expert has a
-# fixed number of *slots*, its *capacity*: an even share of the tokens, times a *capacity factor*.
-# Tokens take the slots in order, and one that finds its expert full is *dropped*.
+# Experts are most of the weights, so we don't copy them. In *expert parallelism* each rank has its
+# own share of the batch and a replica of the router, as in DDP, but only some of the experts. This
+# is the layer behind DeepSpeed's ``MoE``, in the design of the
+# `Switch Transformer <https://arxiv.org/abs/2101.03961>`_ (Fedus, Zoph and Shazeer, 2021). The
+# sections below take it apart.
+
+from everyrank import examples
+
+examples.show("expert_parallel.py")
+
+# %%
+
+printed = examples.show_run("torchrun --standalone --nproc-per-node 2 expert_parallel.py")
+
+# %%
+# Routing
+# -------
+# Nothing makes the router's choices even, but devices like tensors of a fixed shape. So each expert
+# has a fixed number of *slots*, its *capacity*: an even share of the tokens, times a *capacity
+# factor*. Tokens take the slots in order, and one that finds its expert full is *dropped*.
+#
+# ``forward`` packs the tokens into one buffer with a row of slots for each expert, runs the
+# experts, and puts each answer back in its token's place. It scales the answer by the router's
+# probability. A choice has no gradient, so that product is the router's only way to learn from the
+# task. Here is the same thing one token at a time, for a layer that has all the experts.
 
 import math
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 from torch.testing import assert_close
 
 from everyrank import check, current_device, figures, launch, record, span
 
-EXPERTS, WIDTH, CAPACITY_FACTOR = 4, 16, 1.25
+script = examples.load("expert_parallel.py")
+EXPERTS, WIDTH, STEPS, BATCH = script.EXPERTS, script.WIDTH, script.STEPS, script.BATCH
+inputs, targets = script.make_data()
 
-
-class Routing(NamedTuple):
-    probabilities: Tensor  # (tokens, experts)
-    expert: Tensor  # (tokens,): which one each token chose
-    slot: Tensor  # (tokens,): its place in that expert's queue
-    kept: Tensor  # (tokens,): whether that place is within the capacity
-    load: Tensor  # (experts,): the fraction of the tokens that chose each
-
-
-def capacity(tokens: int) -> int:
-    return math.ceil(CAPACITY_FACTOR * tokens / EXPERTS)
-
-
-def route(scores: Tensor) -> Routing:
-    expert = scores.argmax(dim=1)
-    chosen = F.one_hot(expert, EXPERTS)  # (tokens, experts)
-    slot = (chosen.cumsum(dim=0) * chosen).sum(dim=1) - 1
-    load = chosen.to(scores.dtype).mean(dim=0)
-    return Routing(scores.softmax(dim=1), expert, slot, slot < capacity(len(scores)), load)
-
-
-# %%
-# The layer packs the tokens into one buffer with a row of slots for each expert, runs the experts,
-# and puts each answer back in its token's place. It scales the answer by the router's probability.
-# A choice has no gradient, so that product is the router's only way to learn from the task.
-
-
-class Mixture(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        torch.manual_seed(1)
-        linear = partial(nn.Linear, dtype=torch.float64)  # Rounding is too small to tip a choice.
-        self.router = linear(WIDTH, EXPERTS, bias=False)
-        nn.init.normal_(self.router.weight, std=0.02)
-        self.experts = nn.ModuleList(
-            nn.Sequential(linear(WIDTH, 32), nn.ReLU(), linear(32, WIDTH)) for _ in range(EXPERTS)
-        )
-
-    def run_experts(self, slots: Tensor) -> Tensor:
-        return torch.stack([expert(x) for expert, x in zip(self.experts, slots, strict=True)])
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
-        routing = route(self.router(x))
-        places = routing.expert[routing.kept], routing.slot[routing.kept]
-        slots = x.new_zeros(EXPERTS, capacity(len(x)), WIDTH)
-        slots[places] = x[routing.kept]
-        answers = torch.zeros_like(x)
-        answers[routing.kept] = self.run_experts(slots)[places]
-        return x + routing.probabilities.amax(dim=1, keepdim=True) * answers, routing
-
-
-# %%
-# Our task suits four experts: there are four kinds of token, equally common, and each kind needs
-# another linear map. All tokens share an offset, as the activations inside a network often do. We
-# check the layer on a few of them, against a loop that takes one token at a time.
-
-STEPS, BATCH = 200, 128
-torch.manual_seed(1)
-centres = torch.randn(EXPERTS, WIDTH, dtype=torch.float64)
-maps = torch.randn(EXPERTS, WIDTH, WIDTH, dtype=torch.float64) / WIDTH**0.5
-kinds = torch.randint(EXPERTS, (STEPS, BATCH))
-inputs = 0.5 * (1 + centres[kinds] + torch.randn(STEPS, BATCH, WIDTH, dtype=torch.float64))
-targets = inputs + torch.einsum("sbi,sbio->sbo", inputs, maps[kinds])
-
-layer, tokens = Mixture(), inputs[0, :24]
+layer, tokens = script.Mixture(), inputs[0, :24]
 outputs, routing = layer(tokens)
-room = [capacity(len(tokens))] * EXPERTS
+capacity, queues = math.ceil(script.CAPACITY_FACTOR * len(tokens) / EXPERTS), [0] * EXPERTS
 for token, output in zip(tokens, outputs, strict=True):
     probability, choice = layer.router(token).softmax(dim=0).max(dim=0)
-    room[choice] -= 1
-    answer = layer.experts[choice](token) if room[choice] >= 0 else 0
+    queues[choice] += 1
+    answer = layer.experts[choice](token) if queues[choice] <= capacity else 0
     assert_close(output, token + probability * answer)
 
 assert not routing.kept.all() and torch.equal(outputs[~routing.kept], tokens[~routing.kept])
-print(f"{len(tokens)} tokens, and {capacity(len(tokens))} slots for each expert")
-print(f"queues of {routing.expert.bincount().tolist()}: {(~routing.kept).sum()} dropped")
+print(f"{len(tokens)} tokens, and {capacity} slots for each expert")
+print(f"queues of {queues}: {(~routing.kept).sum()} dropped")
 
 # %%
 # A dropped token raises no error. It passes through unchanged, by the ``x +`` in the last line of
@@ -131,30 +84,35 @@ print(f"queues of {routing.expert.bincount().tolist()}: {(~routing.kept).sum()} 
 #
 # Four even experts give :math:`4 \times (4 \times 0.25 \times 0.25) = 1`, and one that takes
 # everything gives nearly 4. The load is a count and has no gradient. It acts as a price: the busier
-# an expert, the harder its probability is pushed down. Predict: does this demand make the task's
-# own loss better or worse?
+# an expert, the harder its probability is pushed down.
+#
+# The script's task suits four experts: there are four kinds of token, equally common. They all
+# share an offset, as the activations inside a network often do. We train it in one process, with
+# and without that loss. This process takes the two ranks' shares one after another, because each
+# rank fills its own slots. Predict: does the demand for balance make the task's own loss better or
+# worse?
 
-
-def balancing_loss(routing: Routing) -> Tensor:
-    return EXPERTS * (routing.load * routing.probabilities.mean(dim=0)).sum()
+N = 2
 
 
 def train(balance: float) -> tuple[Tensor, Tensor, Tensor]:
-    layer = Mixture()
+    layer = script.Mixture()
     optimizer = torch.optim.Adam(layer.parameters(), lr=0.01)
     history = []
-    for x, y in zip(inputs, targets, strict=True):
-        output, routing = layer(x)
-        loss = F.mse_loss(output, y)
-        optimizer.zero_grad()
-        (loss + balance * balancing_loss(routing)).backward()
+    for batch, wanted in zip(inputs, targets, strict=True):
+        for x, y in zip(batch.chunk(N), wanted.chunk(N), strict=True):
+            output, routing = layer(x)
+            loss = mse_loss(output, y)
+            ((loss + balance * routing.balancing_loss) / N).backward()
+            history.append((routing.load, (~routing.kept).double().mean(), loss.detach()))
         optimizer.step()
-        history.append((routing.load, (~routing.kept).double().mean(), loss.detach()))
-    loads, drops, losses = (torch.stack(column) for column in zip(*history, strict=True))
+        optimizer.zero_grad()
+    columns = (torch.stack(column) for column in zip(*history, strict=True))
+    loads, drops, losses = (column.unflatten(0, (STEPS, N)).mean(dim=1) for column in columns)
     return loads, drops, losses
 
 
-histories = {"without": train(balance=0.0), "with": train(balance=0.1)}
+histories = {"without": train(balance=0.0), "with": train(balance=script.BALANCE)}
 ends = {name: [h[-20:].mean(dim=0) for h in history] for name, history in histories.items()}
 for name, (load, drops, loss) in ends.items():
     busy = int((load > 0.02).sum())
@@ -187,65 +145,30 @@ figures.show(
 # weight of the balancing loss needs tuning, since too much of it spreads tokens without regard to
 # which expert suits them. The Switch Transformer uses 0.01.
 #
-# Expert parallelism
-# ------------------
-# Experts are most of the weights, so we stop copying them. In *expert parallelism* each rank has
-# its own share of the batch and a replica of the router, as in DDP, but only some of the experts.
-# The tokens travel to the weights.
+# The tokens travel to the weights
+# --------------------------------
+# In an all-to-all (:lesson:`collectives`), every rank sends piece :math:`r` of its tensor to rank
+# :math:`r`. Applied to the buffer of slots, it gives each rank everyone's slots for its own
+# experts. A second exchange undoes the first. That brings the answers home, and it is also the
+# whole backward pass: a gradient must go back to where its value came from. Autograd doesn't see
+# ``dist.all_to_all_single``, so the script's ``AllToAll`` tells it. PyTorch has its own, the
+# functional ``all_to_all_single``, but in a module that is still private,
+# ``torch.distributed._functional_collectives``.
 #
-# The collective for that is all-to-all (:lesson:`collectives`), in which every rank sends piece
-# :math:`r` of its tensor to rank :math:`r`. Applied to our buffer, it gives each rank everyone's
-# slots for its own experts. A second exchange undoes the first. That brings the answers home, and
-# it is also the whole backward pass: a gradient must go back to where its value came from. Autograd
-# doesn't see ``dist.all_to_all_single``, so we tell it. Only ``run_experts`` changes.
-
-N = 2
-LOCAL = EXPERTS // N  # experts per rank
-
-
-def exchange(tensor: Tensor) -> Tensor:
-    tensor = tensor.contiguous()
-    received = torch.empty_like(tensor)
-    dist.all_to_all_single(received, tensor)
-    return received
-
-
-class AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return exchange(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return exchange(gradient)
-
-
-class ParallelMixture(Mixture):
-    def __init__(self) -> None:
-        # Building all experts first gives us the reference's weights. A large model would not.
-        super().__init__()
-        first = dist.get_rank() * LOCAL
-        self.experts = nn.ModuleList(list(self.experts)[first : first + LOCAL])
-        self.to(current_device())
-
-    def run_experts(self, slots: Tensor) -> Tensor:  # (experts, capacity, width)
-        arrived = AllToAll.apply(slots).view(N, LOCAL, -1, WIDTH)  # first index: the sender
-        answers = super().run_experts(arrived.transpose(0, 1)).transpose(0, 1)
-        return AllToAll.apply(answers.reshape(slots.shape))
-
-
-# %%
 # This assumes that the ranks divide the experts, have equally many tokens, and all run the layer in
 # both directions. An expert that nobody chose still runs, on empty slots, so no parameter is ever
-# unused. PyTorch has its own ``AllToAll``, the functional ``all_to_all_single``, but in a module
-# that is still private, ``torch.distributed._functional_collectives``.
+# unused.
 #
-# Two kinds of gradient
-# ---------------------
-# We want the gradient of the *mean* of the ranks' losses. The router is a replica that has seen
-# one rank's tokens, so we add its gradients up and divide, as DDP does. An expert has already
-# received gradients from every rank's tokens, through the all-to-all. Its sum is complete, and
-# needs only the division.
+# We want the gradient of the *mean* of the ranks' losses. The router is a replica that has seen one
+# rank's tokens, so ``average_gradients`` adds its gradients up and divides, as DDP does. An expert
+# has already received gradients from every rank's tokens, through the all-to-all. Its sum is
+# complete, and needs only the division. With that, the script's losses are those of one process.
+
+every_25th = histories["with"][2][24::25].tolist()
+assert examples.losses(printed) == [round(loss, 4) for loss in every_25th]
+
+# %%
+# Adam would hide a wrong scale, so we also compare the gradients of one step.
 
 
 def backward(layer: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -253,35 +176,30 @@ def backward(layer: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     with span("forward"):
         output, routing = layer(x)
     with span("backward"):
-        (F.mse_loss(output, y) + 0.1 * balancing_loss(routing)).backward()
+        (mse_loss(output, y) + script.BALANCE * routing.balancing_loss).backward()
     return output.detach(), x.grad
 
 
 def gradients(module: nn.Module) -> Tensor:
-    return torch.cat([p.grad.flatten() for p in module.parameters() if p.requires_grad])
+    return torch.cat([p.grad.flatten() for p in module.parameters()])
 
 
 def my_share(batch: Tensor) -> Tensor:
     return batch.chunk(N)[dist.get_rank()].to(current_device())
 
 
-def parallel_step() -> tuple[Any, Tensor, Tensor]:
-    layer = ParallelMixture()
+def parallel_step() -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
+    layer = script.Mixture(dist.get_rank(), N).to(current_device())
     with span("step"):
         output_and_input_gradient = backward(layer, my_share(inputs[0]), my_share(targets[0]))
-        router = gradients(layer.router)
-        dist.all_reduce(router)
-    return output_and_input_gradient, router / N, gradients(layer.experts) / N
+        script.average_gradients(layer)
+    return output_and_input_gradient, gradients(layer.router), gradients(layer.experts)
 
 
 with record() as timeline:
     results = launch(parallel_step, world_size=N)
 
-# %%
-# The reference is one process with all the experts. It takes the ranks' shares one after another,
-# because each rank fills its own slots and computes its own balancing loss.
-
-whole = Mixture()
+whole = script.Mixture()
 shares = zip(inputs[0].chunk(N), targets[0].chunk(N), strict=True)
 expected = [backward(whole, x, y) for x, y in shares]
 expert_gradients = (gradients(whole.experts) / N).chunk(N)
@@ -310,7 +228,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def wrapped_in_ddp() -> tuple[Tensor, Tensor]:
-    layer = ParallelMixture()
+    layer = script.Mixture(dist.get_rank(), N).to(current_device())
     backward(DistributedDataParallel(layer), my_share(inputs[0]), my_share(targets[0]))
     weights = nn.utils.parameters_to_vector(layer.experts.parameters()).detach()
     return weights, gradients(layer.experts)
@@ -320,7 +238,7 @@ first, *others = launch(wrapped_in_ddp, world_size=N)
 for other in others:
     assert_close(other, first, rtol=0, atol=0)
 assert not torch.allclose(first[1], expert_gradients[0], atol=1e-4)
-print(f"No error, but all ranks' experts have equal weights and gradients: {LOCAL} of {EXPERTS}.")
+print(f"No error, but only {EXPERTS // N} of the {EXPERTS} experts are different.")
 
 # %%
 # DDP takes each rank's first expert for a replica of the others' first. It overwrites them with
@@ -332,10 +250,11 @@ print(f"No error, but all ranks' experts have equal weights and gradients: {LOCA
 # What it costs
 # -------------
 # Tokens go out and answers come back, and then their gradients do the same: four all-to-alls for
-# each such layer. Each carries the whole buffer, empty slots included, and a rank keeps one piece
-# in :math:`N` for itself.
+# each such layer, or three if its input needs no gradient, as in the script. Each carries the whole
+# buffer, empty slots included, and a rank keeps one piece in :math:`N` for itself.
 
-buffer_bytes = EXPERTS * capacity(BATCH // N) * WIDTH * inputs.element_size()
+capacity = math.ceil(script.CAPACITY_FACTOR * (BATCH // N) / EXPERTS)
+buffer_bytes = EXPERTS * capacity * WIDTH * inputs.element_size()
 for rank in range(N):
     for phase in ("forward", "backward"):
         calls = timeline.collectives(rank=rank, during=phase)
@@ -407,7 +326,7 @@ check(test_send_tokens, world_size=(N, 3))
 #
 #       def send_tokens(tokens: Tensor, destination: Tensor) -> Tensor:
 #           going = torch.bincount(destination, minlength=dist.get_world_size())
-#           coming = exchange(going).tolist()
+#           coming = script.exchange(going).tolist()
 #           received = tokens.new_empty(sum(coming), tokens.shape[1])
 #           in_order = tokens[destination.argsort(stable=True)]
 #           dist.all_to_all_single(received, in_order, coming, going.tolist())
@@ -422,7 +341,7 @@ check(test_send_tokens, world_size=(N, 3))
 #
 #       def send_tokens(tokens: Tensor, destination: Tensor) -> Tensor:
 #           going = torch.bincount(destination, minlength=dist.get_world_size())
-#           coming = exchange(going).tolist()
+#           coming = script.exchange(going).tolist()
 #           received = tokens.new_empty(sum(coming), tokens.shape[1])
 #           dist.all_to_all_single(received, tokens, coming, going.tolist())
 #           return received

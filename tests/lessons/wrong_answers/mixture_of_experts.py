@@ -4,7 +4,7 @@
 # %% as many are taken to be coming as going
 def send_tokens(tokens, destination):
     in_order = tokens[destination.argsort(stable=True)]
-    return exchange(in_order[: len(tokens) // N * N])
+    return script.exchange(in_order[: len(tokens) // N * N])
 
 
 # %% nothing is sent
@@ -15,7 +15,7 @@ def send_tokens(tokens, destination):
 # %% a sort that reverses each rank's tokens
 def send_tokens(tokens, destination):
     going = torch.bincount(destination, minlength=N)
-    coming = exchange(going).tolist()
+    coming = script.exchange(going).tolist()
     received = tokens.new_empty(sum(coming), tokens.shape[1])
     in_order = tokens[destination.argsort(stable=True, descending=True).flip(0)]
     dist.all_to_all_single(received, in_order, coming, going.tolist())
