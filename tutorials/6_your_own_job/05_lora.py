@@ -3,28 +3,40 @@ LoRA on many ranks
 ==================
 
 You fine-tune with LoRA, so almost all of your model is frozen. Does that make the job almost free
-to distribute?
-
-It depends on what the job's processes, its *ranks*, hold. Under ``DistributedDataParallel``
-(:lesson:`DDP <ddp_basics>`) each has the whole model and they exchange only gradients, so it nearly
-does. Under :lesson:`FSDP <fsdp>` each has a *shard* of every weight, and they gather a block's
-weights whenever it runs, frozen or not. That is also why generating text can hang.
-
-You will count what each rank holds and sends, save the adapters alone, and generate safely. For a
-script that does LoRA on a pretrained model and your own conversations, see :doc:`/finetune`.
+to distribute? Under :lesson:`DDP <ddp_basics>` it nearly does. Under :lesson:`FSDP <fsdp>` it
+doesn't, and generating text can hang.
 """
 
 # %%
-# An adapter
+# The script
 # ----------
 # *Low-rank adaptation* (LoRA) freezes a linear layer, and trains two thin matrices beside it, an
 # *adapter*. The first narrows the input to a few numbers, and the second widens them again. The
-# literature calls that narrow width the adapter's rank, but here a rank is always a process. The
-# second matrix starts at zero, so training begins from exactly the model that you had. Ours is the
-# course's small transformer, :mod:`~everyrank.tiny`.
+# literature calls that narrow width the adapter's rank, but here a *rank* is always one of the
+# job's processes.
+#
+# This is what LoRA adds to the course's script for ``DistributedDataParallel`` (DDP), in which each
+# rank has the whole model. Seeded random weights stand for pretrained ones. For a real model and
+# your own conversations, see :doc:`/finetune`.
+
+from everyrank import examples
+
+examples.show("ladder/ddp_lora.py", since="ladder/ddp.py")
+
+# %%
+
+output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_lora.py")
+assert examples.losses(output) == examples.losses(examples.run("python ddp_lora.py"))
+
+# %%
+# One process prints the same losses. DDP didn't need to be told about LoRA, because it looks at
+# ``requires_grad``. But freeze *before* you wrap: DDP lists the gradients that it will wait for
+# when it is built.
+#
+# An adapter's second matrix starts at zero, so training begins from exactly the model that you had.
+# Here we check that, on the course's small transformer, :mod:`~everyrank.tiny`, at twice the width.
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,31 +44,20 @@ from torch import Tensor, nn
 
 from everyrank import current_device, figures, launch, record, span, tiny
 
-N, NARROW = 2, 4
-
-
-class Adapted(nn.Module):
-    def __init__(self, base: nn.Linear) -> None:
-        super().__init__()
-        self.base = base
-        self.lora_A = nn.Linear(base.in_features, NARROW, bias=False)
-        self.lora_B = nn.Linear(NARROW, base.out_features, bias=False)
-        nn.init.zeros_(self.lora_B.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.lora_B(self.lora_A(x))
+N = 2
+script = examples.load("ladder/ddp_lora.py")
 
 
 def make_model(lora: bool = True) -> tiny.Transformer:
-    torch.manual_seed(0)  # Stands for loading pretrained weights, and makes equal adapters.
+    torch.manual_seed(0)
     model = tiny.Transformer(width=128, depth=2)
     if lora:
-        model.requires_grad_(False)
-        for name, layer in list(model.named_modules()):
-            if isinstance(layer, nn.Linear):
-                model.set_submodule(name, Adapted(layer))
+        script.add_adapters(model, narrow=4)
     return model
 
+
+tokens = tiny.encode("Any text")[None]
+assert torch.equal(make_model()(tokens), make_model(lora=False)(tokens))
 
 WHOLE = sum(p.nbytes for p in make_model(lora=False).parameters())
 ADAPTERS = sum(p.nbytes for p in make_model().parameters() if p.requires_grad)
@@ -76,11 +77,9 @@ print(f"The model has {WHOLE:,} bytes, and its adapters {ADAPTERS:,}: {ADAPTERS 
 #
 # What a rank holds, and what it sends
 # ------------------------------------
-# Neither DDP nor FSDP's ``fully_shard`` needs to be told about LoRA: both look at
-# ``requires_grad``. But freeze *before* you wrap. DDP lists the gradients that it will wait for
-# when it is built.
-#
-# Our model is to learn two sentences by heart, one on each rank.
+# If the model doesn't fit, you turn to FSDP, where each rank has a *shard* of every weight, and the
+# ranks gather a block's weights whenever it runs. Its ``fully_shard`` looks at ``requires_grad``
+# too. To compare the two, we let a model learn two sentences by heart, one on each rank.
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -193,7 +192,8 @@ figures.show_bars(
 #
 # Save the adapters alone
 # -----------------------
-# The frozen weights are on your disk already. ``ignore_frozen_params`` leaves them out of the state
+# The frozen weights are on your disk already, so the script's rank 0 saves only its adapters. Under
+# FSDP it has just a shard of them. There, ``ignore_frozen_params`` leaves the rest out of the state
 # dict, and ``full_state_dict`` gathers what remains. That takes collectives, so every rank must
 # ask, even if only rank 0 then calls ``torch.save``.
 
@@ -202,7 +202,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 STEPS = 30
 
 
-def fine_tune() -> dict[str, Any]:
+def fine_tune() -> dict:
     model = fsdp(make_model())
     train(model, my_rows(), STEPS)
     options = StateDictOptions(ignore_frozen_params=True, full_state_dict=True)
