@@ -22,6 +22,7 @@ extensions = [
     "tools.gallery",
     "tools.mathml",
     "tools.pages",
+    "tools.scripts",
     "tools.stepper",
 ]
 exclude_patterns = ["_build"]
@@ -32,7 +33,7 @@ templates_path = ["_templates"]
 autodoc_member_order = "bysource"
 python_maximum_signature_line_length = 88
 copybutton_exclude = ".linenos, .gp, .go"
-copybutton_selector = "div:not(.sphx-glr-script-out) > div.highlight pre"
+copybutton_selector = "div:not(.sphx-glr-script-out, .difference) > div.highlight pre"
 
 html_title = "everyrank"
 html_theme = "pydata_sphinx_theme"

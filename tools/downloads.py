@@ -129,7 +129,7 @@ def buttons(config: Config, lesson: Lesson) -> str:
     source = config.course_source
     links = [
         f":download:`Notebook </{NOTEBOOKS}/{lesson.notebook.name}>`",
-        f":download:`Script </{_FOLDER}/{lesson.script.name}>`",
+        f":download:`Notebook as a script </{_FOLDER}/{lesson.script.name}>`",
         f"``everyrank run {lesson.name}``",
     ]
     if isinstance(source, Repository):

@@ -4,8 +4,6 @@ Sphinx-Gallery reads copies of the scripts, made without their numbers so that a
 address when the course is reordered. The copies leave out parts that have no lesson yet.
 """
 
-import ast
-import contextlib
 import hashlib
 import itertools
 import os
@@ -24,12 +22,11 @@ from sphinx.util.docutils import ReferenceRole
 
 from everyrank import figures
 from everyrank._base.lessons import Lesson, LessonError, all_lessons
-from tools import ENVIRONMENT, downloads
+from tools import ENVIRONMENT, downloads, route
 
 _HEADER = "GALLERY_HEADER.rst"
 _COPIES = "_build/scripts"
 _PAGES = "lessons"
-_SHOWS = re.compile(r"examples\.show\(|accelerator\.__file__")
 _lessons: dict[str, Lesson] = {}
 _shown: list[tuple[bytes, str, int]] = []
 
@@ -144,15 +141,18 @@ def _offer_downloads(app: Sphinx, docname: str, source: list[str]) -> None:
     source[0] = re.sub(title, lambda match: match[0] + links, body, count=1)
 
 
-def _highlight_shown_source(app: Sphinx, doctree: nodes.document) -> None:
-    """Colour a cell's output as Python if it is only what ``examples.show`` printed."""
-    for cell, output in itertools.pairwise(list(doctree.findall(nodes.literal_block))):
-        if "sphx-glr-script-out" in output["classes"] and _SHOWS.search(cell.astext()):
-            with contextlib.suppress(SyntaxError):
-                ast.parse(text := output.astext())
-                source = nodes.literal_block(text, text, language="python")
-                output["classes"] = []  # Or the container would inherit them.
-                output.replace_self(nodes.container("", source, classes=["shown-source"]))
+def _signpost_route(app: Sphinx, docname: str, source: list[str]) -> None:
+    """Link to the short route from the gallery, and from each of its lessons to the next."""
+    stops = route.lessons(Path(app.srcdir).parent)
+    if stops and docname == f"{_PAGES}/index":
+        sign = f":ref:`{route.TITLE} <afternoon>`, read {len(stops)} of them.\n\n"
+        source[0] = source[0].replace(".. raw:: html", f"{sign}.. raw:: html", 1)
+    for lesson, following in itertools.pairwise(stops):
+        if docname == _page(lesson):
+            source[0] = source[0].rstrip() + (
+                "\n\n.. container:: route-next\n\n"
+                f"   Next on :ref:`the afternoon's route <afternoon>`: :lesson:`{following.name}`\n"
+            )
 
 
 class _LessonRole(ReferenceRole):
@@ -180,6 +180,6 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.setup_extension(downloads.__name__)
     app.connect("config-inited", _prepare, priority=5)  # Sphinx-Gallery reads its settings at 10.
     app.connect("source-read", _offer_downloads)
-    app.connect("doctree-read", _highlight_shown_source)
+    app.connect("source-read", _signpost_route)
     app.add_role("lesson", _LessonRole())
     return {"parallel_read_safe": True}

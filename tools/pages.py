@@ -9,6 +9,7 @@ from typing import Any
 
 from sphinx.application import Sphinx
 
+from tools import route, scripts
 from tools.contents import CONTENTS, pages
 from tools.downloads import NOTEBOOKS
 
@@ -28,17 +29,26 @@ def _toctree(docs: Path, caption: str, names: str) -> str:
     return f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}```\n" if entries else ""
 
 
+def _with_its_imports(docs: Path, link: re.Match[str]) -> str:
+    """A rung that is downloaded alone would not run, so its link leads to a zip."""
+    return f"]({scripts.archive(docs, link[1])})" if len(scripts.files(link[1])) > 1 else link[0]
+
+
 def _adapt(app: Sphinx, docname: str, source: list[str]) -> None:
     docs, text = Path(app.srcdir), source[0]
     if not (docs / f"{docname}.md").is_file():
         return
     for pattern, replacement in _REWRITES.items():
         text = re.sub(pattern, replacement, text)
+    rung = r"\]\(\.\./examples/(ladder/\w+\.py)\)"
+    text = re.sub(rung, lambda link: _with_its_imports(docs, link), text)
     steps = app.config.course_source.steps()
     text = re.sub(r"(?s)<!-- installation -->.*?<!-- end -->", lambda _: steps, text)
     if docname == "index":
         text += "\n```{toctree}\n:hidden:\n\ninstall\nlessons/index\n```\n"
         text += "".join(_toctree(docs, *part) for part in CONTENTS.items())
+        if section := route.markdown(docs.parent, lambda x: f"{{lesson}}`{x.name}`"):
+            text += f"\n(afternoon)=\n\n## {route.TITLE}\n\n{section}\n"
     source[0] = text
 
 

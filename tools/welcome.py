@@ -12,7 +12,7 @@ import nbformat
 from nbformat import v4
 
 from everyrank._base.lessons import PAGES, ROOT, WELCOME, LessonError, all_lessons, first_heading
-from tools import METADATA
+from tools import METADATA, route
 from tools.contents import CONTENTS, heading, pages
 
 _INTRODUCTION = """\
@@ -91,10 +91,11 @@ def _markdown(root: Path) -> str:
     others = [f"- **{caption}:** {' · '.join(links)}" for caption, links in groups.items() if links]
     sections = {
         "Where to start": starts,
+        route.TITLE: [route.markdown(root, lambda lesson: link(lesson.title, lesson.notebook))],
         "The lessons, in order": parts,
         "Guides and reference": [*others, "", _OPENING],
     }
-    texts = (f"## {name}\n\n" + "\n".join(lines) for name, lines in sections.items())
+    texts = (f"## {name}\n\n" + "\n".join(lines) for name, lines in sections.items() if any(lines))
     return "\n\n".join([_INTRODUCTION, *texts])
 
 

@@ -51,7 +51,8 @@ def show(tab, site, page):
 
 
 def download(tab, suffix):
-    link = tab.locator(f"article a[href$='{suffix}'][download]").evaluate("link => link.href")
+    links = tab.locator(f"article a[href$='{suffix}'][download]")
+    link = links.first.evaluate("link => link.href")
     return Path(link.removeprefix("file://"))
 
 

@@ -118,10 +118,18 @@ def test_on_a_phone_printed_sentences_wrap_and_tables_do_not(site, new_tab):
     assert tab.text_content("#sentence pre") == sentence
 
 
-def test_an_example_that_a_lesson_shows_is_highlighted(new_tab):
-    tab = new_tab()
-    tab.goto("lessons/2_data_parallel/ddp_basics.html")
-    assert tab.locator(".shown-source .kn").first.inner_text() in ("import", "from")
+def test_the_short_route_leads_from_the_landing_page_through_its_lessons(new_tab):
+    (tab := new_tab()).goto("lessons/index.html")
+    tab.locator("article").get_by_role("link", name="If you have an afternoon").click()
+    tab.wait_for_url("**/index.html#afternoon")
+    stops = tab.locator("section:has(> #afternoon) li")
+    assert stops.count() == 8 and all(x.endswith(" min") for x in stops.all_inner_texts())
+    pages = stops.locator("a").evaluate_all("links => links.map(link => link.href)")
+    tab.goto(pages[0])
+    for following in pages[1:]:
+        tab.locator(".route-next a").last.click()
+        tab.wait_for_url(following)
+    assert tab.locator(".route-next").count() == 0
 
 
 def test_the_landing_page_fits_one_screen(new_tab):
@@ -130,6 +138,8 @@ def test_the_landing_page_fits_one_screen(new_tab):
     cards = tab.locator("#everyrank > ul > li")
     titles = cards.locator("a").all_inner_texts()
     assert len(titles) == 5 and {"My job is slow", "Port my script"} < set(titles)
-    for part in [*cards.all(), tab.locator(".highlight-text")]:
+    for part in [*cards.all(), tab.locator(".highlight-diff + .highlight-console")]:
         box = part.bounding_box()
         assert box["y"] + box["height"] <= 720
+    scrolls = "blocks => blocks.some(pre => pre.scrollWidth > pre.clientWidth)"
+    assert not tab.locator("article pre").evaluate_all(scrolls)

@@ -1,6 +1,10 @@
 """A line pasted into the search finds its troubleshooting entry first."""
 
+import json
+
 import pytest
+
+from tools.error_search import OWN_WORDS
 
 pytestmark = pytest.mark.site
 
@@ -30,6 +34,28 @@ QUERIES = {
     "trying-to-initialize-the-default-process-group-twice": [
         "[rank1]: ValueError: trying to initialize the default process group twice!",
     ],
+    "spawn-in-a-notebook": [
+        "AttributeError: Can't get attribute 'train' on <module '__main__' (built-in)>",
+        "Can't get attribute",
+        "torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with exit code 1",
+        "mp.spawn fails in Jupyter",
+    ],
+    "gai-error": [
+        "[W socket.cpp:764] [c10d] The IPv6 network addresses of (laptop, 29500) cannot be "
+        "retrieved (gai error: -2 - Name or service not known).",
+        "gai error",
+    ],
+    "rendezvousconnectionerror": [
+        "torch.distributed.elastic.rendezvous.api.RendezvousConnectionError: The connection to the "
+        "C10d store has failed. See inner exception for details.",
+        "RendezvousConnectionError",
+    ],
+    "store-timeout": [
+        "torch.distributed.DistStoreError: Socket Timeout",
+        "torch.distributed.DistStoreError: wait timeout after 60000ms, keys: /default_pg/0//cpu//1",
+        "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d "
+        "key-value store by key '0', but store->get('0') got error: Connection reset by peer",
+    ],
     "the-client-socket-has-timed-out": [
         "torch.distributed.DistNetworkError: The client socket has timed out after 60000ms while "
         "trying to connect to (node1, 29500).",
@@ -49,9 +75,29 @@ QUERIES = {
         "with USE_LIBUV=0 to disable it.",
         "RuntimeError: use_libuv was requested but PyTorch was build without libuv support",
     ],
-    "no-error-and-no-progress": ["my job hangs", "training stuck"],
+    "no-error-and-no-progress": [
+        "my job hangs",
+        "training stuck",
+        "DDP is hanging",
+        "my training freezes",
+    ],
     "watchdog-caught-collective-operation-timeout": [
         "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=12, OpType=ALLREDUCE)",
+        "[rank0]:[E ProcessGroupNCCL.cpp:537] Some NCCL operations have failed or timed out. Due "
+        "to the asynchronous nature of CUDA kernels, subsequent GPU operations might run on "
+        "corrupted/incomplete data.",
+        "NCCL timeout",
+        "watchdog timeout",
+        "why does nccl keep timing out",
+    ],
+    "nccl-communicator-was-aborted": [
+        "torch.distributed.DistBackendError: NCCL communicator was aborted on rank 2.",
+        "communicator was aborted",
+    ],
+    "ncclremoteerror": [
+        f"{NCCL}remote process exited or there was a network error, NCCL version 2.26.2",
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process "
+        "exiting prematurely.",
     ],
     "timed-out-waiting-1800000ms-for-recv-operation-to-complete": [
         f"{GLOO}Timed out waiting 5000ms for recv operation to complete",
@@ -84,6 +130,23 @@ QUERIES = {
     ],
     "too-much-memory": [f"{OOM}more than 1EB memory."],
     "tensors-must-be-contiguous": ["[rank1]: ValueError: Tensors must be contiguous"],
+    "sampler-option-is-mutually-exclusive-with-shuffle": [
+        "ValueError: sampler option is mutually exclusive with shuffle",
+        "mutually exclusive with shuffle",
+    ],
+    "bus-error": [
+        "RuntimeError: DataLoader worker (pid 4242) is killed by signal: Bus error. It is possible "
+        "that dataloader's workers are out of shared memory.",
+        "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient "
+        "shared memory (shm).",
+        "RuntimeError: DataLoader worker (pid(s) 4242) exited unexpectedly",
+        "Bus error",
+    ],
+    "device-ids": [
+        "ValueError: DistributedDataParallel device_ids and output_device arguments only work with "
+        "single-device/multiple-device GPU modules or CPU modules, but got device_ids [0]",
+        "device_ids",
+    ],
     "expected-to-have-finished-reduction-in-the-prior-iteration": [
         "RuntimeError: Expected to have finished reduction in the prior iteration before starting "
         "a new one.",
@@ -112,6 +175,18 @@ QUERIES = {
         f"{OOM}20.00 MiB. GPU 0 has a total capacity of 79.11 GiB of which 3.50 MiB is free.",
         "CUDA out of memory",
         "OutOfMemoryError",
+        "OOM",
+    ],
+    "no-gpu": [
+        "AssertionError: Torch not compiled with CUDA enabled",
+        "RuntimeError: Found no NVIDIA driver on your system. Please check that you have an NVIDIA "
+        "GPU and installed a driver",
+        "RuntimeError: Cannot access accelerator device when none is available.",
+        "model.to(rank)",
+        ".to(rank) on the CPU",
+    ],
+    "device-side-assert-triggered": [
+        "torch.AcceleratorError: CUDA error: device-side assert triggered",
     ],
     "duplicate-gpu-detected": [
         "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000",
@@ -136,6 +211,12 @@ QUERIES = {
     "cannot-re-initialize-cuda-in-forked-subprocess": [
         "RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with "
         "multiprocessing, you must use the 'spawn' start method",
+    ],
+    "damaged-checkpoint": [
+        "RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central "
+        "directory",
+        "EOFError",
+        "my checkpoint is corrupted",
     ],
     "missing-key-s-in-state-dict": [
         'Missing key(s) in state_dict: "fc.weight", "fc.bias".',
@@ -171,10 +252,33 @@ def test_every_entry_is_the_first_result_for_its_messages(new_tab):
     assert {query: tab.evaluate(FIRST_RESULT, query) for query in wanted} == wanted
 
 
+def test_a_problem_in_the_readers_own_words_finds_its_lesson(new_tab):
+    wanted = {
+        "my model doesn't fit": "lessons/6_your_own_job/out_of_memory.html",
+        "the model is too big for my GPU": "lessons/6_your_own_job/out_of_memory.html",
+        "should I use FSDP or DDP?": "parallelism.html",
+        "train on two machines": "lessons/5_production/multi_node.html",
+    }
+    (tab := new_tab()).goto("search.html")
+    assert {query: tab.evaluate(FIRST_RESULT, query) for query in wanted} == wanted
+
+
+def test_every_phrase_has_somewhere_to_lead(new_tab):
+    (tab := new_tab()).goto("search.html")
+    entries = json.loads(tab.text_content("#error-entries"))
+    assert sum("phrases" in entry for entry in entries) == len(OWN_WORDS)
+
+
+def test_with_no_match_the_search_points_to_troubleshooting(new_tab):
+    (tab := new_tab()).goto("search.html?q=FrobnicationError: no such thing")
+    tab.locator("#search-results").get_by_role("link", name="Troubleshooting").wait_for()
+    assert "categories" not in tab.inner_text("#search-results")
+
+
 def test_a_topic_is_not_taken_for_an_error(new_tab):
     tab = new_tab()
     tab.goto("search.html")
-    for topic in ("DistributedDataParallel", "tensor parallelism", "launch", "glossary"):
+    for topic in ("DistributedDataParallel", "tensor parallelism", "launch", "glossary", "rank"):
         page, _, anchor = tab.evaluate(FIRST_RESULT, topic).partition("#")
         assert page and anchor not in QUERIES, topic
 

@@ -3,9 +3,9 @@
 import nbformat
 import pytest
 
-from everyrank._base.lessons import LessonError, all_lessons
+from everyrank._base.lessons import ROOT, LessonError, all_lessons
 from everyrank._cli import copy
-from tools import welcome
+from tools import route, welcome
 
 FILES = {
     "docs/launch.md": "# The page\n\n[x](../notebooks/1_first/01_tiny.ipynb)\n",
@@ -36,6 +36,29 @@ def test_a_changed_title_makes_the_page_stale(course):
     assert not welcome.is_current(course)
     welcome.update(course)
     assert "[Another](../docs/launch.md)" in (course / "notebooks/welcome.ipynb").read_text()
+
+
+def test_the_short_route_names_real_lessons():
+    assert {lesson.name for lesson in route.lessons(ROOT)} == route.NAMES
+
+
+def test_reading_times_follow_the_lessons_by_the_stated_rule(course, monkeypatch):
+    monkeypatch.setattr(route, "NAMES", {"tiny"})
+    with pytest.raises(LessonError, match="make notebooks LESSON=tiny"):
+        welcome.update(course)
+    write_guide(path := course / "notebooks/1_first/01_tiny.ipynb", "word " * 2000)
+    welcome.update(course)
+    assert "01_tiny.ipynb), 10 min" in (course / "notebooks/welcome.ipynb").read_text()
+
+    notebook = nbformat.read(path, as_version=4)
+    shown = nbformat.v4.new_output("stream", text="line\n\n" * 1000)
+    notebook.cells.append(nbformat.v4.new_code_cell("show()", outputs=[shown]))
+    nbformat.write(notebook, path)
+    assert not welcome.is_current(course)
+    welcome.update(course)
+    page = (course / "notebooks/welcome.ipynb").read_text()
+    assert "01_tiny.ipynb), 65 min" in page and "about 1 h 5 min" in page
+    assert "200 words, or 20 lines" in page
 
 
 def test_a_guide_is_listed_and_copied_but_a_readers_own_notebook_is_not(course, monkeypatch):
