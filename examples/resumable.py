@@ -1,12 +1,11 @@
 """A training script that survives a failure: the same command starts the run and resumes it.
 
-    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-    torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable.py
-
-If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.
-
 It keeps checkpoint.pt in the working folder, which several machines must share. On SIGTERM it saves
-and stops. The lesson fault_tolerance explains each part.
+and stops. The lesson fault_tolerance explains each part. If the command stalls, this machine's name
+may not resolve: add --local-addr 127.0.0.1 after torchrun.
+
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+torchrun --standalone --nproc-per-node 2 --max-restarts 2 resumable.py
 """
 
 import hashlib
@@ -25,7 +24,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from everyrank import current_device, init_distributed
+try:
+    from accelerator import current_device, init_distributed  # your own copy, beside this file
+except ImportError:
+    from everyrank import current_device, init_distributed
 
 STEPS, SAVE_EVERY, LR = 30, 5, 0.02
 BATCH = 12  # The samples of all ranks together.

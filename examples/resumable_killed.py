@@ -1,11 +1,11 @@
 """The run of resumable.py, in which one rank is killed after a step, and another during a save.
 
-    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-    torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable_killed.py
-
-If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.
-
 Start it in an empty folder. Each rank leaves its last weights there, to compare with another run's.
+If the command stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after
+torchrun.
+
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+torchrun --standalone --nproc-per-node 2 --max-restarts 2 resumable_killed.py
 """
 
 import os
@@ -18,7 +18,10 @@ import torch
 import torch.distributed as dist
 from resumable import Run, save, snapshot, train
 
-from everyrank import init_distributed
+try:
+    from accelerator import init_distributed  # your own copy, beside this file
+except ImportError:
+    from everyrank import init_distributed
 
 ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 CHECKPOINT = Path("checkpoint.pt")

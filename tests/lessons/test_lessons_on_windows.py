@@ -5,8 +5,10 @@ import importlib.util
 import multiprocessing
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
+from lesson_parts import borrow
 
 from everyrank import examples
 from everyrank._base.lessons import all_lessons, find_lesson
@@ -50,13 +52,17 @@ def code_cells(lesson, first, count=1):
     return "\n".join(code[start : start + count])
 
 
-@pytest.mark.parametrize(("lesson", "count"), [("hangs", 1), ("fault_tolerance", 2)])
+@pytest.mark.parametrize(("lesson", "count"), [("hangs", 1), ("fault_tolerance", 3)])
 def test_a_job_that_torchrun_would_have_to_stop_is_left_to_wsl(lesson, count, monkeypatch, capsys):
     """There it sends only Ctrl-C, which a rank that waits inside Gloo doesn't notice."""
     code = code_cells(lesson, "--roll-call" if lesson == "hangs" else "--max-restarts", count)
+    names, job = borrow(lesson), examples.load("resumable.py")  # Import first, for this platform.
+    names["examples"] = SimpleNamespace(load=lambda name: job)  # With this, nothing can be started.
     with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
-        exec(code, {})  # Without `examples`, nothing can be started.
+        exec(code, names)
+    if "scratch" in names:
+        names["scratch"].cleanup()
     [sentence] = capsys.readouterr().out.splitlines()
     assert "WSL" in sentence
 

@@ -5,28 +5,57 @@ Surviving a failure
 A long job on many machines will lose one of them. How do you make it carry on as if nothing had
 happened?
 
-You will find out what a checkpoint must hold, kill two ranks under ``torchrun`` and still get the
-weights of an unbroken run, bit for bit. Then you will stop on a cluster's warning, resume with
+You will kill two ranks under ``torchrun`` and still get the weights of an unbroken run, bit for
+bit. Then you will find out what a checkpoint must hold, stop on a cluster's warning, resume with
 fewer ranks, and work out how often to save. Read :lesson:`ddp_basics` and :lesson:`multi_node`
 first. The failures here are made on purpose, so run this lesson on one machine.
 """
 
 # %%
-# A run with a memory
-# -------------------
+# A script that survives
+# ----------------------
 # When one rank dies, the others can't finish their next collective. The usual remedy is blunt:
 # stop them all, start new ones, and load the last *checkpoint*, a saved copy of the run's state.
-# That is exact if the checkpoint has everything that one step hands to the next. This small run
-# has Adam, a falling learning rate, dropout and shuffled data. It is part of
-# ``examples/resumable.py``, a whole script to copy, which this lesson takes apart.
+# That is exact if the checkpoint has everything that one step hands to the next.
+#
+# This run has Adam, a falling learning rate, dropout and shuffled data. Read ``train`` first; the
+# sections below explain the rest. It has no code for handling failures. It always begins by looking
+# for a checkpoint, so the same command starts the run and resumes it.
 
 from everyrank import examples
 
-examples.show("resumable.py", "Run")
+examples.show("resumable.py")
 
 # %%
-# ``examples.load`` imports that file. An unbroken run is what every later one must match.
+# A second file runs that loop, and has two ranks die by ``SIGKILL``: one after step 13, and one in
+# the middle of a save. That signal can't be caught, so neither gets to tidy up.
 
+examples.show("resumable_killed.py", "die", "sabotage")
+
+# %%
+# ``torchrun --max-restarts 2`` watches its ranks. When one fails, it stops the others and runs the
+# script again from the top, up to twice, counting in ``TORCHELASTIC_RESTART_COUNT``.
+
+import sys
+import tempfile
+from pathlib import Path
+
+scratch = tempfile.TemporaryDirectory()
+folder = Path(scratch.name)  # On several machines, this must be on a disk that they share.
+if sys.platform == "win32":
+    print("On Windows torchrun can't stop a rank that waits for a dead one, so run this under WSL.")
+    output = ""
+else:
+    output = examples.show_run(
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 "
+        "torchrun --standalone --nproc-per-node 2 --max-restarts 2 resumable_killed.py",
+        folder,
+    )
+
+# %%
+# Is it the same run? We import the script, and train without a break.
+
+import re
 from typing import Any
 
 import torch
@@ -48,19 +77,54 @@ def history(run: Any, until: int = STEPS) -> Tensor:
     return torch.stack(weights)
 
 
-unbroken = launch(lambda: history(job.Run()))[0]
+spans = [(int(a) - 1, int(b)) for a, b in re.findall(r"steps (\d+) to (\d+)", output)]
+if output:
+    assert spans == [(0, 13), (10, 20), (15, 30)]
+    assert "attempt 2: finds checkpoint.unfinished" in output
+    [device] = re.findall(r"complete, on (\w+)", output)  # Each type has its own random numbers.
+    expected = launch(lambda: history(job.Run())[-1], device=device)[0]
+    assert all(torch.equal(torch.load(folder / f"weights_{r}.pt"), expected) for r in (0, 1))
+    print("Two kills, and exactly the unbroken run's weights.")
 
 # %%
+# The failures cost only the steps since the last whole checkpoint.
+
+if spans:
+    saved = [start for start, _ in spans[1:]] + [STEPS]
+    figures.show_bars(
+        {
+            f"attempt {attempt}": {"computed and saved": kept - start, "lost": end - kept}
+            for attempt, ((start, end), kept) in enumerate(zip(spans, saved, strict=True))
+        },
+        xlabel="steps computed",
+        title="A kill loses only the steps since the last whole checkpoint",
+        alt="Three attempts as bars. The first saves ten steps and loses three, the second saves "
+        "five and loses five, and the third saves the remaining fifteen.",
+    )
+
+# %%
+# A rank that hangs has not failed, as far as ``torchrun`` can tell. Give ``init_process_group`` a
+# ``timeout``, so that its peers fail in its place. And if ``torchrun`` dies with its machine,
+# something above it, such as Slurm, must start it again.
+#
+# .. warning::
+#
+#    Ranks find each other by leaving their addresses in a *store*. The one that ``torchrun``
+#    provides outlives a restart, so a new rank
+#    `can read a dead rank's address <https://github.com/pytorch/pytorch/issues/135712>`_ and fail
+#    to connect. So we ran ``torchrun`` with ``TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1``: with
+#    ``--rdzv-backend c10d``, which ``--standalone`` implies, rank 0 then opens a new store for each
+#    attempt. On several machines, also call plain ``init_process_group()``. The script's
+#    ``init_distributed`` files its addresses under the number of the attempt, and each machine
+#    counts its own restarts.
+#
 # What a checkpoint needs
 # -----------------------
 # Under DDP all ranks have the same model, optimizer and scheduler, so rank 0's will do. But each
-# rank has its own random number generators, one for the CPU and one for its accelerator, and we
-# gather their states. That makes ``snapshot`` a collective: every rank must call it, at the same
-# step. The order of the data follows from the epoch, so one count gives the position in it.
-
-examples.show("resumable.py", "generators", "snapshot", "restore")
-
-# %%
+# rank has its own random number generators, one for the CPU and one for its accelerator, and
+# ``snapshot`` gathers their states. That makes it a collective: every rank must call it, at the
+# same step. The order of the data follows from the epoch, so one count gives the position in it.
+#
 # Restore last, when everything is built: making a model draws random numbers, and making a
 # scheduler sets the optimizer's learning rate. ``restore`` first compares the settings, because the
 # optimizer's state holds the rate, and would override an edited one without a word.
@@ -85,6 +149,7 @@ def resume(state: dict, without: str | None) -> Tensor:
     return history(run)
 
 
+unbroken = launch(lambda: history(job.Run()))[0]
 checkpoint = launch(first_part)[0]
 exact = launch(resume, checkpoint, None)
 assert all(torch.equal(weights, unbroken[STOP:]) for weights in exact)
@@ -123,20 +188,15 @@ figures.show_curves(
 # A save that is cut short
 # ------------------------
 # ``torch.save(state, path)`` begins by emptying the file. Fail then, and you have neither the old
-# checkpoint nor the new. A save should be *atomic*: it happens entirely or not at all. So write
-# another file in the same folder, and rename it, which the file system does in one move. ``fsync``
-# puts the bytes on the disk first, in case the whole machine goes down.
-
-examples.show("resumable.py", "save")
-
-# %%
+# checkpoint nor the new. A save should be *atomic*: it happens entirely or not at all. So ``save``
+# writes another file in the same folder, and renames it, which the file system does in one move.
+# ``fsync`` puts the bytes on the disk first, in case the whole machine goes down.
+#
 # A full disk would cut a save short. So does a value that can't be pickled, such as a lock.
 
 import contextlib
-import tempfile
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 
 def after_a_failed_save(write: Callable[[dict, Path], None], path: Path) -> str:
@@ -149,8 +209,6 @@ def after_a_failed_save(write: Callable[[dict, Path], None], path: Path) -> str:
         return "unreadable"
 
 
-scratch = tempfile.TemporaryDirectory()
-folder = Path(scratch.name)  # On several machines, this must be on a disk that they share.
 in_place = after_a_failed_save(torch.save, folder / "in_place.pt")
 renamed = after_a_failed_save(job.save, folder / "renamed.pt")
 assert (in_place, renamed) == ("unreadable", f"step {STOP}")
@@ -159,74 +217,6 @@ print(f"The checkpoint after a failed save. In place: {in_place}. With a rename:
 # %%
 # A model too large for one rank is saved as a folder of pieces. :lesson:`sharded_checkpoints`
 # shows how, and how to tell a finished folder from an unfinished one.
-#
-# Killing ranks under torchrun
-# ----------------------------
-# The loop has no code for handling failures. It always begins by looking for a checkpoint, so the
-# same command starts the run and resumes it.
-
-examples.show("resumable.py", "train")
-
-# %%
-# ``torchrun --max-restarts 2`` watches its ranks. When one fails, it stops the others and runs the
-# script again from the top, up to twice, counting in ``TORCHELASTIC_RESTART_COUNT``. We use both
-# restarts. ``examples/resumable_killed.py`` runs that loop, with a save every five steps, and has
-# two ranks die by ``SIGKILL``. It can't be caught, so neither gets to tidy up.
-
-import re
-import sys
-
-if sys.platform == "win32":
-    print("On Windows torchrun can't stop a rank that waits for a dead one, so run this under WSL.")
-    spans = []
-else:
-    output = examples.run(
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 "
-        "torchrun --standalone --nproc-per-node 2 --max-restarts 2 examples/resumable_killed.py",
-        folder,
-    )
-    print(*(line for line in output.splitlines() if line.startswith("attempt")), sep="\n")
-
-    spans = [(int(a) - 1, int(b)) for a, b in re.findall(r"steps (\d+) to (\d+)", output)]
-    assert spans == [(0, 13), (10, 20), (15, 30)]
-    assert "attempt 2: finds checkpoint.unfinished" in output
-    [device] = re.findall(r"complete, on (\w+)", output)  # Each type has its own random numbers.
-    expected = launch(lambda: history(job.Run())[-1], device=device)[0]
-    assert all(torch.equal(torch.load(folder / f"weights_{r}.pt"), expected) for r in (0, 1))
-    print("Two kills, and exactly the unbroken run's weights.")
-
-# %%
-# The failures cost only the steps since the last whole checkpoint.
-
-# sphinx_gallery_thumbnail_number = 2
-if spans:
-    saved = [start for start, _ in spans[1:]] + [STEPS]
-    figures.show_bars(
-        {
-            f"attempt {attempt}": {"computed and saved": kept - start, "lost": end - kept}
-            for attempt, ((start, end), kept) in enumerate(zip(spans, saved, strict=True))
-        },
-        xlabel="steps computed",
-        title="A kill loses only the steps since the last whole checkpoint",
-        alt="Three attempts as bars. The first saves ten steps and loses three, the second saves "
-        "five and loses five, and the third saves the remaining fifteen.",
-    )
-
-# %%
-# A rank that hangs has not failed, as far as ``torchrun`` can tell. Give ``init_process_group`` a
-# ``timeout``, so that its peers fail in its place. And if ``torchrun`` dies with its machine,
-# something above it, such as Slurm, must start it again.
-#
-# .. warning::
-#
-#    Ranks find each other by leaving their addresses in a *store*. The one that ``torchrun``
-#    provides outlives a restart, so a new rank
-#    `can read a dead rank's address <https://github.com/pytorch/pytorch/issues/135712>`_ and fail
-#    to connect. So we ran ``torchrun`` with ``TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1``: with
-#    ``--rdzv-backend c10d``, which ``--standalone`` implies, rank 0 then opens a new store for each
-#    attempt. On several machines, also call plain ``init_process_group()``. The script's
-#    ``init_distributed`` files its addresses under the number of the attempt, and each machine
-#    counts its own restarts.
 #
 # Stopping on a warning
 # ---------------------
@@ -237,12 +227,9 @@ if spans:
 #
 # Don't save in the signal handler, which may run halfway through the optimizer's step. Set a flag,
 # and look at it between steps. Signals don't reach all ranks at the same instant, so the ranks must
-# also *agree* on the step: with an all-reduce of the flag, all stop as soon as any has been warned.
-# ``claim`` uses the same agreement to keep a second job out of the folder.
-
-examples.show("resumable.py", "catching_sigterm", "on_any_rank", "claim", "main")
-
-# %%
+# also *agree* on the step. ``on_any_rank`` all-reduces the flag, so that all stop as soon as any
+# has been warned. ``claim`` uses the same agreement to keep a second job out of the folder.
+#
 # Here rank 1 gets its ``SIGTERM`` just before it looks, and rank 0 a step later. First we let each
 # rank obey its own flag.
 
@@ -331,8 +318,8 @@ scratch.cleanup()
 # gradients after its first step, so that one step can add them up in another order. With two ranks
 # the order can't matter.
 #
-# How often to save
-# -----------------
+# In depth: how often to save
+# ---------------------------
 # Say that a save pauses training for :math:`t_\text{save}`, you save after every
 # :math:`t_\text{interval}` of training, and the job fails every :math:`t_\text{fail}` on average.
 # Each interval costs one save, and each failure half an interval on average. So the share of your
