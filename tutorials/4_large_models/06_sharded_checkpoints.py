@@ -162,9 +162,10 @@ def tensor_parallel() -> nn.Module:
 
 def resume(layout: Callable, path: Path, load: Callable = script.load) -> tuple[Tensor, list]:
     model = layout()
-    optimizer = AdamW(model.parameters())
-    done = load(model, optimizer, path)  # This also restores settings, such as the rate.
-    optimizer.param_groups[0]["foreach"] = False  # It can't mix DTensors with plain tensors.
+    # foreach, a GPU's default, can't mix DTensors with plain tensors, as tensor parallelism does.
+    optimizer = AdamW(model.parameters(), foreach=False)
+    done = load(model, optimizer, path)
+    optimizer.param_groups[0]["foreach"] = False  # Loading restored the saved settings, lr too.
     losses = fit(model, optimizer, done, split=layout is not tensor_parallel)
     weights = [p.detach() for p in model.parameters()]
     return losses, [w.full_tensor() if isinstance(w, DTensor) else w for w in weights]
