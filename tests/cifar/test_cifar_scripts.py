@@ -128,7 +128,7 @@ def test_a_named_folder_beats_the_variable_which_beats_a_download(hosts, tmp_pat
 
 def test_without_torchvision_the_pixels_are_the_same(tmp_path, monkeypatch, capsys):
     folder = forms.class_folders(tmp_path)
-    theirs = cifar_data.load(folder)[0]
+    theirs = list(cifar_data.load(folder)[0])
     monkeypatch.setitem(sys.modules, "torchvision", None)
     ours = cifar_data.load(folder)[0]
     for place, row in enumerate(forms.TRAIN):

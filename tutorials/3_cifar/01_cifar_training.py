@@ -37,8 +37,33 @@ examples.show("cifar_deepspeed.json")
 # engine**. That has DeepSpeed's calls and reads its configs, but stands on PyTorch's
 # ``DistributedDataParallel`` (DDP).
 #
-# A whole run
-# -----------
+# Running it
+# ----------
+# The next cell downloads CIFAR-10, once, and shares it with the script. If you have a copy, see
+# :doc:`/cifar_data`. Offline it takes **generated shapes** of the same size, and says so. So do the
+# course's tests, which made this page's live outputs: those say nothing about CIFAR-10.
+
+from importlib.util import find_spec
+
+from everyrank.cifar import lesson_data
+
+data = lesson_data(share=True)
+source = "Generated shapes, not CIFAR-10" if data.generated else data.name
+print(f"{source}: {len(data.train.labels):,} training and {len(data.test.labels):,} test images")
+if not (find_spec("deepspeed") or data.generated):
+    print("DeepSpeed is not installed, so the script will run on the course's engine.")
+
+# %%
+# Here are the script's first 40 updates. In a terminal, leave out the last two flags for all five
+# epochs.
+
+output = examples.show_run(
+    "torchrun --standalone --nproc-per-node 2 cifar_deepspeed.py --max-steps 40 --log-interval 10"
+)
+
+# %%
+# A whole run, on photographs
+# ---------------------------
 # Five epochs take minutes on a CPU, so this run was recorded.
 
 examples.show("cifar_deepspeed.txt")
@@ -72,23 +97,7 @@ figures.show_bars(
 )
 
 # %%
-# Run it here
-# -----------
-# The next cell downloads CIFAR-10, once, and shares it with the script. If you have a copy, see
-# :doc:`/cifar_data`. Offline it takes **generated shapes** of the same size, and says so. So do the
-# course's tests, which made the outputs below: their numbers say nothing about CIFAR-10.
-
-from importlib.util import find_spec
-
-from everyrank.cifar import lesson_data
-
-data = lesson_data(share=True)
-source = "Generated shapes, not CIFAR-10" if data.generated else data.name
-print(f"{source}: {len(data.train.labels):,} training and {len(data.test.labels):,} test images")
-if not (find_spec("deepspeed") or data.generated):
-    print("DeepSpeed is not installed, so the script will run on the course's engine.")
-
-# %%
+# The rest of the lesson works on the images that it loaded above.
 
 fig, axes = figures.subplots(4, 10, figsize=(6.4, 3.3))
 for label, name in enumerate(data.classes):
@@ -99,14 +108,6 @@ for label, name in enumerate(data.classes):
         ax.set_axis_off()
 fig.suptitle(f"Colour and position vary within a class\n{source}")
 figures.show(fig, alt=f"{source}: four small images from each of ten classes, one class a column.")
-
-# %%
-# Here are the script's first 40 updates. In a terminal, leave out the last two flags for all five
-# epochs.
-
-output = examples.show_run(
-    "torchrun --standalone --nproc-per-node 2 cifar_deepspeed.py --max-steps 40 --log-interval 10"
-)
 
 # %%
 # What the config stands for
@@ -173,8 +174,8 @@ print("one plain process has the script's losses, to within 1%")
 # The first is the product of the other two and the number of ranks, so any two give the third. Our
 # two ranks accumulate twice, and four would not need to. Three can't make 64 from micro-batches of
 # 16, which is an error. So is a config that gives all three sizes and then moves to another number
-# of ranks, like this one for a single GPU. (From here on we use the course's engine, on warm ranks,
-# because importing DeepSpeed takes seconds.)
+# of ranks, like this one for a single GPU. (From here on we use the course's engine, on ranks that
+# ``launch`` starts, because importing DeepSpeed takes seconds.)
 
 import torch.distributed as dist
 
