@@ -54,7 +54,7 @@ if not (find_spec("deepspeed") or data.generated):
     print("DeepSpeed is not installed, so the script will run on the course's engine.")
 
 # %%
-# Here are the script's first 40 updates. In a terminal, leave out the last two flags for all five
+# These are the script's first 40 updates. In a terminal, leave out the last two flags for all five
 # epochs.
 
 output = examples.show_run(
@@ -112,8 +112,8 @@ figures.show(fig, alt=f"{source}: four small images from each of ten classes, on
 # %%
 # What the config stands for
 # --------------------------
-# Here are the same updates in one process, with no engine. Three of DeepSpeed's rules are easy to
-# miss.
+# Here are the script's first 40 updates in one process, with no engine. Three of DeepSpeed's rules
+# are easy to miss.
 #
 # - ``"Adam"`` means ``AdamW``, with its decoupled weight decay, unless ``"adam_w_mode"`` is false.
 #   (``"torch_adam"`` asks for PyTorch's code. DeepSpeed would otherwise compile its own.)
