@@ -5,10 +5,9 @@ Hangs
 The job has printed nothing for ten minutes, and there is no error. What is it waiting for, and how
 do you find the line?
 
-You will find a stuck rank with PyTorch's own instruments, which you have on any cluster. Then you
-will cause the usual hangs, have each explained, and fix it. Read :lesson:`ddp_basics` first. If a
-job of yours hangs right now, go to `Your own script`_, or look its error up in
-:doc:`/troubleshooting`.
+You will find a stuck rank with PyTorch's own instruments, which you have on any cluster, and then
+meet the usual causes. Read :lesson:`ddp_basics` first. If a job of yours hangs right now, go to
+`Your own script`_, or look its error up in :doc:`/troubleshooting`.
 """
 
 # %%
@@ -132,9 +131,11 @@ assert places == ["all_reduce", "all_reduce", "read_shard"]
 # their second calls, and so on. So **every rank of a group must make the same calls, in the same
 # order, on tensors that fit**.
 #
-# By default nothing checks that. A backend moves bytes and never compares shapes, so with equally
-# many it adds unrelated elements and carries on. (``launch`` would object, so we turn its checks
-# off with ``explain=False``.)
+# By default nothing checks that. A backend moves bytes and never compares shapes, so it adds a
+# 2 x 3 tensor to a 3 x 2 one and carries on. Start a job with ``TORCH_DISTRIBUTED_DEBUG=DETAIL``,
+# and before each collective the ranks compare its kind, shapes and dtypes. ``set_debug_level`` does
+# the same from Python, for groups made after it. (``launch`` would object first, so we turn its
+# checks off with ``explain=False``.)
 
 import torch
 import torch.distributed as dist
@@ -142,37 +143,22 @@ import torch.distributed as dist
 from everyrank import current_device, launch
 
 
-def add_tables(group: dist.ProcessGroup | None = None) -> list[list[int]]:
-    table = torch.tensor([[1, 2, 3], [4, 5, 6]])
-    if dist.get_rank() == 1:
-        table = table.T.contiguous()
-    dist.all_reduce(table, group=group)
-    return table.tolist()
-
-
-table = launch(add_tables, device="cpu", explain=False)[0]
-assert table == [[2, 6, 5], [9, 8, 12]]
-print("2 x 3 against 3 x 2: no error, and the sum is", table)
-
-# %%
-# Start a job with ``TORCH_DISTRIBUTED_DEBUG=DETAIL``, and before each collective the ranks compare
-# its kind, shapes and dtypes. ``set_debug_level`` does the same from Python, for groups made after
-# it.
-
-
-def add_tables_checked() -> str:
+def add_tables() -> str:
     dist.set_debug_level(dist.DebugLevel.DETAIL)
-    group = dist.new_group()
+    checked = dist.new_group()
     dist.set_debug_level(dist.DebugLevel.OFF)
+    table = torch.ones((2, 3) if dist.get_rank() == 0 else (3, 2))
+    dist.all_reduce(table)  # The default group raises no error.
     try:
-        return str(add_tables(group))
+        dist.all_reduce(table, group=checked)
     except RuntimeError as error:
         return str(error)
     finally:
         dist.barrier()  # Keep this rank alive until the other has its error too.
+    return "no error"
 
 
-for message in launch(add_tables_checked, device="cpu", explain=False):
+for message in launch(add_tables, device="cpu", explain=False):
     assert message.startswith("Detected mismatch between collectives on ranks")
     print(message[: message.index(", TensorDtypes")], "...")
 
@@ -200,11 +186,7 @@ assert "rank 0: all_reduce" in output and "rank 1: barrier" in output
 # It is paired with rank 1's barrier, because that is rank 1's first call. The explanation has three
 # parts, and they are the questions to ask of any hang: where is each rank, at which call do they
 # first disagree, and what made them differ? Under ``torchrun``, put ``-m everyrank watch`` before
-# the script's name:
-#
-# .. code-block:: bash
-#
-#    torchrun --nproc-per-node 8 -m everyrank watch train.py --lr 3e-4
+# the script's name.
 #
 # A branch need not mention the rank. Find this script's bug before you run the next cell.
 
@@ -221,121 +203,28 @@ print(examples.run("everyrank explain run", evidence.name), end="")
 # rank's own data can split them: early stopping, skipping a bad batch, a ``try`` that swallows an
 # error. Decide from a value that is the same on every rank: here, all-reduce the loss first.
 #
-# The right calls in the wrong order
-# ----------------------------------
-# ``launch`` has the same explainer, and raises :exc:`~everyrank.DeadlockError`. From here on we
-# print only its last paragraph, the cause. In each program, ``fixed`` switches the repair on.
-
-from collections.abc import Callable
-
-from everyrank import DeadlockError
-
-
-def cause(program: Callable[[], object]) -> str:
-    try:
-        launch(program, device="cpu")
-    except DeadlockError as error:
-        return str(error).split("\n\n")[-1]
-    raise AssertionError(f"{program.__name__} was meant to fail")
-
-
-# %%
-# Making every call is not enough. ``recv`` blocks until its message comes, so two ranks that both
-# receive first wait for each other. ``send`` may block until it is received, so having both send
-# first is no cure.
-
-
-def swap(fixed: bool = False) -> int:
-    other = 1 - dist.get_rank()
-    mine = torch.tensor([dist.get_rank()], device=current_device())
-    theirs = torch.empty_like(mine)
-    if fixed:
-        both = [dist.P2POp(dist.irecv, theirs, other), dist.P2POp(dist.isend, mine, other)]
-        for request in dist.batch_isend_irecv(both):
-            request.wait()
-    else:
-        dist.recv(theirs, other)
-        dist.send(mine, other)
-    return int(theirs)
-
-
-print(cause(swap))
-assert launch(swap, True) == [1, 0]
-
-# %%
-# ``batch_isend_irecv`` starts both transfers before it waits for either. Collectives get out of
-# order less visibly:
-#
-# - Ranks loop over a ``set`` of metric names, and every new Python interpreter orders a set of
-#   strings in its own way. If the tensors happen to be alike, nothing hangs and the wrong metrics
-#   are added up (:lesson:`silent_bugs`). Sort the names.
-# - One rank calls ``gather_object`` and another ``all_gather_object``. All must call the same one,
-#   with different arguments. They disagree only in their second collective, because both functions
-#   begin with an all-gather of sizes (:lesson:`object_collectives`).
-# - A rank skips ``new_group`` for a group that it isn't in. Ranks name each group by counting their
-#   calls, so it then looks for its partners under the wrong name. Every rank makes every group.
-#
 # Collectives that you didn't write
 # ---------------------------------
-# The hardest hangs have no ``dist`` call in sight. **DDP all-reduces in every backward pass**, so a
-# rank with one more batch than the others waits in it alone.
-
-from contextlib import nullcontext
+# The hardest hangs have no ``dist`` call in sight.
+#
+# - **DDP all-reduces in every backward pass**, so a rank with one more batch than the others waits
+#   in it alone. Give every rank equally many, as ``DistributedSampler`` does, or use ``Join``
+#   (:lesson:`data_and_evaluation`). That covers DDP's collectives, not any that you add.
+# - **DDP's forward pass broadcasts the model's buffers**, such as BatchNorm's statistics. So
+#   validating on rank 0 alone works until someone adds a BatchNorm layer. Validate ``ddp.module``.
+# - **A sharded model's full state dict is gathered from all ranks** (:lesson:`fsdp`). DDP's habit
+#   of saving under ``if rank == 0`` then asks for shards that nobody sends.
+#
+# Here is the last of those, and its repair. ``launch`` has the same explainer, and raises
+# :exc:`~everyrank.DeadlockError`. We print only its last paragraph, the cause.
 
 from torch import nn
-from torch.distributed.algorithms import Join
-from torch.nn.parallel import DistributedDataParallel
-from torch.testing import assert_close
-
-
-def uneven_batches(fixed: bool = False) -> torch.Tensor:
-    model = nn.Linear(2, 1).to(current_device())
-    ddp = DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1)
-    with Join([ddp]) if fixed else nullcontext():
-        for batch in torch.randn(5 + dist.get_rank(), 8, 2, device=current_device()):
-            optimizer.zero_grad()
-            ddp(batch).square().mean().backward()
-            optimizer.step()
-    return model.weight.detach()
-
-
-print(cause(uneven_batches))
-assert_close(*launch(uneven_batches, True))
-
-# %%
-# Inside ``Join``, a rank that has run out answers the others' all-reduces with zeros
-# (:lesson:`data_and_evaluation`). It covers DDP's collectives, not any that you add to the loop.
-# Giving every rank equally many batches, as ``DistributedSampler`` does, is simpler where you can.
-#
-# **DDP's forward pass broadcasts the model's buffers**, such as BatchNorm's statistics. So
-# validating on rank 0 alone works until someone adds a BatchNorm layer.
-
-
-def validate_on_rank_0(fixed: bool = False) -> None:
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(current_device())
-    ddp = DistributedDataParallel(model)
-    batch = torch.randn(8, 2, device=current_device())
-    for _ in range(2):
-        ddp(batch).sum().backward()
-    if dist.get_rank() == 0:
-        ddp.eval()
-        with torch.no_grad():
-            (ddp.module if fixed else ddp)(batch)
-    dist.barrier()
-
-
-print(cause(validate_on_rank_0))
-assert launch(validate_on_rank_0, True) == [None, None]
-
-# %%
-# **A sharded model's full state dict is gathered from all ranks.** ``fully_shard`` (:lesson:`fsdp`)
-# leaves each rank a shard of every parameter. DDP's habit of saving under ``if rank == 0`` then
-# asks for shards that nobody sends.
-
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.testing import assert_close
+
+from everyrank import DeadlockError
 
 
 def full_weights(fixed: bool = False) -> dict | None:
@@ -347,36 +236,38 @@ def full_weights(fixed: bool = False) -> dict | None:
     return None
 
 
-print(cause(full_weights))
+try:
+    launch(full_weights, device="cpu")
+except DeadlockError as error:
+    print(str(error).split("\n\n")[-1])
+else:
+    raise AssertionError("rank 0 should not get the weights alone")
+
 torch.manual_seed(0)
 assert_close(launch(full_weights, True)[0], dict(nn.Linear(4, 4).state_dict()))
 
 # %%
-# Tensors that don't fit
-# ----------------------
-# Each rank counts its labels, and the counts are summed. But ``bincount`` stops at the largest
-# label that it meets, so the shape depends on the data.
-
-
-def count_labels(fixed: bool = False) -> list[int]:
-    labels = torch.tensor([[0, 3, 3], [0, 1, 7]], device=current_device())[dist.get_rank()]
-    counts = labels.bincount(minlength=8 if fixed else 0)
-    dist.all_reduce(counts)
-    return counts.tolist()
-
-
-print(cause(count_labels))
-assert launch(count_labels, True) == [[2, 1, 0, 2, 0, 0, 0, 1]] * 2
-
-# %%
-# Without the explainer, Gloo aborts the process. Its last words on Linux are
-# ``op.preamble.length <= op.nbytes``, and its code for macOS and Windows has
-# ``op.nread == op.preamble.nbytes``. That is the lucky case: some sizes hang instead.
+# Other ways to break the rule
+# ----------------------------
+# - Two ranks both call ``recv`` first, and wait for each other. ``send`` may block until it is
+#   received, so having both send first is no cure. ``batch_isend_irecv`` starts both transfers
+#   before you wait for either.
+# - Ranks loop over a ``set`` of metric names, which each interpreter orders in its own way
+#   (:lesson:`silent_bugs`). Sort the names.
+# - One rank calls ``gather_object`` and another ``all_gather_object``. All must call the same one,
+#   with different arguments. They disagree only in their second collective, because both functions
+#   begin with an all-gather of sizes (:lesson:`object_collectives`).
+# - A rank skips ``new_group`` for a group that it isn't in. Ranks name each group by counting their
+#   calls, so it then looks for its partners under the wrong name. Every rank makes every group.
+# - A shape depends on the data, as that of ``labels.bincount()`` does without ``minlength``. Some
+#   sizes hang, and with others Gloo aborts the process. Its last words on Linux are
+#   ``op.preamble.length <= op.nbytes``, and its code for macOS and Windows has
+#   ``op.nread == op.preamble.nbytes``.
 #
 # Next, :lesson:`silent_bugs` covers the mistakes that don't even hang.
 #
-# In depth: two more ways to name the rank
-# ----------------------------------------
+# In depth: a roll call
+# ---------------------
 # Only you know how long is too long, so the explainer leaves a slow rank alone, until a ``timeout``
 # that you give ``launch``. In ``monitored_barrier`` every rank reports to rank 0, which names those
 # that don't in time. Put a few through your step to narrow down where a rank gets lost, as the
@@ -391,16 +282,13 @@ else:
     roll_call = "torchrun --standalone --nproc-per-node 3 stuck_rank.py --roll-call 2>&1"
     log = examples.run(roll_call, status=1)
     print(re.search(r"Ranks 2 failed to pass monitoredBarrier in \d+ ms", log)[0])
-
-# %%
-# In a job with several groups, the rank that one group misses may itself be waiting in another.
-# ``everyrank explain`` reads Flight Recorder's files too, and follows the waits to the rank that
-# waits for nobody.
-
-print(*examples.run("everyrank explain dumps", evidence.name).split("\n\n")[:2], sep="\n")
 evidence.cleanup()
 
 # %%
+# In a job with several groups, the rank that one group misses may itself be waiting in another.
+# :doc:`everyrank explain </explainer>` reads Flight Recorder's files too, and follows the waits to
+# the rank that waits for nobody.
+#
 # Exercise
 # --------
 # After an evaluation, each rank holds a different number of predictions. Collect them on every
