@@ -5,8 +5,8 @@ Bugs that train without complaint
 Nothing crashes, nothing hangs, and the loss goes down. How do you know that your ranks are
 training the model that you meant?
 
-You will make nine easy mistakes, and find them all with one test, which takes two CPU processes.
-Read :lesson:`ddp_basics` first.
+You will make four easy mistakes, and find them all with one test, which takes two CPU processes and
+catches five more. Read :lesson:`ddp_basics` first.
 """
 
 # %%
@@ -49,7 +49,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler, TensorDataset
 
 from everyrank import check, current_device, figures, launch
 
@@ -156,80 +155,7 @@ figures.show_curves(
 # like an improvement. Send every training pass through the wrapper, and keep ``ddp.module`` for
 # saving and evaluating.
 #
-# 2. The same epoch, again and again
-# ----------------------------------
-# ``DistributedSampler`` seeds each shuffle with the number of the epoch, which stays at zero until
-# you call ``set_epoch``. The ``DataLoader`` won't call it for you (:lesson:`data_and_evaluation`).
-
-
-def epochs(fixed: bool) -> Tensor:
-    sampler, batches = DistributedSampler(TensorDataset(inputs)), []
-    for epoch in range(3):
-        if fixed:
-            sampler.set_epoch(epoch)
-        batches += torch.tensor(list(sampler)).split(16 // dist.get_world_size())
-    device = current_device()
-    return train(make_ddp(), [(inputs[i].to(device), labels[i].to(device)) for i in batches])
-
-
-shuffles = [torch.randperm(64, generator=torch.Generator().manual_seed(e)) for e in range(3)]
-reshuffled = [(inputs[i], labels[i]) for i in torch.cat(shuffles).split(16)]
-compare("no set_epoch", epochs, train(make_model(), reshuffled))
-
-# %%
-# 3. One seed for everything
-# --------------------------
-# ``torch.manual_seed(0)`` at the top of a script runs on every rank, so every rank draws the same
-# dropout masks, crops and noise. Build the model from a shared seed, then add the rank to it. Leave
-# the *sampler's* seed the same everywhere. Random draws can't be compared with one process's number
-# by number, so we compare a property that they must have: how many different masks a batch gets.
-
-
-def count_masks(masks: Tensor) -> Tensor:
-    return torch.tensor(len(masks.unique(dim=0)), dtype=torch.float64)
-
-
-def gather(x: Tensor) -> Tensor:
-    """All ranks' rows, in rank order."""
-    pieces = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-    dist.all_gather(pieces, x)
-    return torch.cat(pieces)
-
-
-def dropout_masks(fixed: bool) -> Tensor:
-    torch.manual_seed(dist.get_rank() if fixed else 0)
-    return count_masks(gather(F.dropout(mine(torch.ones(64, 100)))))
-
-
-compare("one seed", dropout_masks, count_masks(F.dropout(torch.ones(64, 100))))
-
-# %%
-# 4. A mean of means
-# ------------------
-# DDP gives each rank's gradient the same weight, so a token counts for more on a rank that has few.
-# Sum the loss, and divide by the tokens of *all* ranks. Accumulation has the same trap, between
-# micro-batches (:lesson:`batch_size`). Read the samples as eight sentences of up to eight tokens,
-# with the label -100 on the padding, which ``cross_entropy`` ignores.
-
-lengths = torch.tensor([8, 7, 8, 6, 2, 1, 3, 2])  # rank 0 gets the long ones
-padded = labels.masked_fill((torch.arange(8) >= lengths[:, None]).flatten(), -100)
-
-
-def token_loss(fixed: bool) -> Tensor:
-    ddp, y = make_ddp(), mine(padded)
-    if not fixed:
-        return gradient(ddp, F.cross_entropy(ddp(mine(inputs)), y))
-    tokens = (y != -100).sum()
-    dist.all_reduce(tokens)
-    total = F.cross_entropy(ddp(mine(inputs)), y, reduction="sum")
-    return gradient(ddp, total / tokens * dist.get_world_size())  # DDP will divide by the ranks
-
-
-model = make_model()
-compare("mean of means", token_loss, gradient(model, F.cross_entropy(model(inputs), padded)))
-
-# %%
-# 5. A gather that drops gradients
+# 2. A gather that drops gradients
 # --------------------------------
 # A *contrastive* loss asks each sample, the query, to pick out its partner among the keys of the
 # whole batch, so the ranks gather their keys. But autograd doesn't follow ``dist.all_gather``: the
@@ -237,6 +163,13 @@ compare("mean of means", token_loss, gradient(model, F.cross_entropy(model(input
 # the queries alone.
 #
 # Every rank used your keys, so their gradient is the sum of what every rank computed for them.
+
+
+def gather(x: Tensor) -> Tensor:
+    """All ranks' rows, in rank order."""
+    pieces = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(pieces, x)
+    return torch.cat(pieces)
 
 
 class GatherWithGradient(torch.autograd.Function):
@@ -270,7 +203,7 @@ compare("all_gather in a loss", contrastive, gradient(model, loss))
 # stands between the weights and the loss, ask what its backward pass is. :lesson:`collectives`
 # works out the common ones.
 #
-# 6. BatchNorm sees one rank
+# 3. BatchNorm sees one rank
 # --------------------------
 # BatchNorm normalises by the statistics of the batch in front of it, which is now one rank's share.
 # Its running averages, used in evaluation, are *buffers*, which have no gradient to average. DDP
@@ -306,7 +239,7 @@ compare("BatchNorm per rank", batch_norm, model.eval()(inputs).detach())
 # that you score the model that you save. LayerNorm and GroupNorm don't mix samples, and need
 # nothing.
 #
-# 7. Clipping a shard of the gradient
+# 4. Clipping a shard of the gradient
 # -----------------------------------
 # Clipping shrinks the gradient until its norm is within a limit. Under DDP every rank has the whole
 # gradient, and that just works. Once a model is *sharded*, each rank holds a shard, and the norm of
@@ -338,69 +271,33 @@ compare("clipping by shard", clip_shards, flat(p.grad for p in model.parameters(
 # there ``clip_grad_norm_`` does this itself. Gradients that are plain tensors, as in the stages of
 # a pipeline, leave it to you.
 #
-# 8. A test set with extras
-# -------------------------
-# This bug leaves the model alone and corrupts the score. ``DistributedSampler`` repeats samples
-# until all ranks have equally many: of our 15, two ranks score 16. On a large test set the error is
-# small, but so are the differences between models that people report. Deal the samples out with no
-# padding, and reduce a sum and a count. That is safe as long as the loop over a share holds no
+# Five more
+# ---------
+# **The same epoch, again and again.** ``DistributedSampler`` seeds each shuffle with the number of
+# the epoch, which stays at zero until you call ``set_epoch``. The ``DataLoader`` won't call it for
+# you (:lesson:`data_and_evaluation`).
+#
+# **One seed for everything.** ``torch.manual_seed(0)`` at the top of a script runs on every rank,
+# so every rank draws the same dropout masks, crops and noise. Build the model from a shared seed,
+# then add the rank to it. Leave the *sampler's* seed the same everywhere.
+#
+# **A mean of means.** DDP gives each rank's gradient the same weight, so a token counts for more on
+# a rank that has few. Sum the loss, divide by the tokens of *all* ranks, and multiply by the number
+# of ranks. Accumulation has the same trap, between micro-batches (:lesson:`batch_size`).
+#
+# **A test set with extras.** ``DistributedSampler`` repeats samples until all ranks have equally
+# many, which corrupts the score. Deal them out with no padding, and reduce a sum and a count
+# (:lesson:`data_and_evaluation`). That is safe as long as the loop over a share holds no
 # collective. A sharded model's does, and :lesson:`port_your_script` has the recipe for that.
-
-model = make_model()
-train(model, [(inputs[15:], labels[15:])] * 30)
-test_set = TensorDataset(inputs[:15], labels[:15])
-test_loss = F.cross_entropy(model(inputs[:15]), labels[:15]).detach()
-
-
-@torch.no_grad()
-def evaluate(fixed: bool) -> Tensor:
-    if fixed:
-        share = list(range(dist.get_rank(), len(test_set), dist.get_world_size()))
-    else:
-        share = list(DistributedSampler(test_set, shuffle=False))
-    x, y = (tensor.to(current_device()) for tensor in test_set[share])
-    total = F.cross_entropy(model.to(current_device())(x), y, reduction="sum")
-    sums = torch.stack([total, total.new_tensor(len(share))])
-    dist.all_reduce(sums)
-    return sums[0] / sums[1]
-
-
-compare("padded evaluation", evaluate, test_loss)
-
-# %%
-# 9. A loop over a set
-# --------------------
-# Collectives are paired by their order, and the order of a set of strings follows their hashes.
-# Each new Python interpreter seeds those at random. Here are two, with seeds that we choose.
-
-command = "python -c \"print(*set(['loss', 'accuracy', 'tokens', 'seconds']))\""
-orders = [examples.run(f"PYTHONHASHSEED={seed} {command}").split() for seed in (1, 2)]
-print(*orders, sep="\n")
-
-# %%
-# Under ``torchrun`` every rank is such an interpreter. If the ranks all-reduce their metrics in
-# those orders, the tensors fit and nothing hangs, but unrelated numbers are added together.
-
-metrics = {"loss": 2.0, "accuracy": 0.5, "tokens": 64.0, "seconds": 9.0}  # on each rank
-
-
-def add_metrics(fixed: bool) -> Tensor:
-    totals = {name: torch.tensor(value, device=current_device()) for name, value in metrics.items()}
-    names = orders[dist.get_rank()]  # What `for name in set(totals)` would go through.
-    for name in sorted(names) if fixed else names:
-        dist.all_reduce(totals[name])
-    return flat(totals.values())
-
-
-compare("a loop over a set", add_metrics, 2 * torch.tensor(list(metrics.values())))
-
-# %%
-# Sort the names. We had to hand out the orders because on Linux ``launch`` forks its ranks from one
-# interpreter. They share its seed, so a real set would pass here and fail under ``torchrun``.
+#
+# **A loop over a set.** The order of a set of strings follows their hashes, which each new Python
+# interpreter seeds at random. If ranks all-reduce their metrics in those orders, the tensors fit
+# and nothing hangs, but unrelated numbers are added together. Sort the names. On Linux ``launch``
+# forks its ranks from one interpreter, so this bug passes here and fails under ``torchrun``.
 #
 # The habit that catches them all
 # -------------------------------
-# None of the nine raised an error, and no tolerance needed tuning to tell a bug from its fix. So
+# None of these raises an error, and no tolerance needed tuning to tell a bug from its fix. So
 # before a long run, and after any change to how the work is split, **compare two ranks with one
 # process**:
 #
@@ -409,11 +306,11 @@ compare("a loop over a set", add_metrics, 2 * torch.tensor(list(metrics.values()
 # - Compare gradients or changes of the weights, on every rank. The loss can be right while they
 #   are wrong. Use SGD, because Adam all but cancels a gradient that is wrong by a constant factor.
 # - Make the data awkward: unequal lengths, a size that doesn't divide, a second epoch, a limit low
-#   enough to clip. With tidy data, bugs 2, 4, 7 and 8 all pass.
+#   enough to clip. With tidy data, four of these nine bugs pass.
 # - Write the reference as plain PyTorch. Your own script on one rank would forget ``set_epoch``
 #   just as it does on two.
 # - Turn randomness off for the comparison, and test separately that it differs between ranks.
-# - Run it once with the launcher of the real job, for bug 9.
+# - Run it once with the launcher of the real job, for the loop over a set.
 #
 # Next, :lesson:`testing_on_any_device` turns this habit into a test suite.
 # :doc:`everyrank compare </compare>` applies it to a whole script.
@@ -468,7 +365,7 @@ check(test_standardize)
 #
 # .. dropdown:: A plausible wrong answer
 #
-#    This is bug 4 again. It passes with equal shares, and fails with unequal ones.
+#    This is a mean of means. It passes with equal shares, and fails with unequal ones.
 #
 #    .. code-block:: python
 #
