@@ -192,29 +192,6 @@ figures.show_curves(
 # writes another file in the same folder, and renames it, which the file system does in one move.
 # ``fsync`` puts the bytes on the disk first, in case the whole machine goes down.
 #
-# A full disk would cut a save short. So does a value that can't be pickled, such as a lock.
-
-import contextlib
-import threading
-from collections.abc import Callable
-
-
-def after_a_failed_save(write: Callable[[dict, Path], None], path: Path) -> str:
-    write(checkpoint, path)
-    with contextlib.suppress(TypeError):
-        write(checkpoint | {"step": STOP + 5, "lock": threading.Lock()}, path)
-    try:
-        return f"step {torch.load(path)['step']}"
-    except RuntimeError:
-        return "unreadable"
-
-
-in_place = after_a_failed_save(torch.save, folder / "in_place.pt")
-renamed = after_a_failed_save(job.save, folder / "renamed.pt")
-assert (in_place, renamed) == ("unreadable", f"step {STOP}")
-print(f"The checkpoint after a failed save. In place: {in_place}. With a rename: {renamed}.")
-
-# %%
 # A model too large for one rank is saved as a folder of pieces. :lesson:`sharded_checkpoints`
 # shows how, and how to tell a finished folder from an unfinished one.
 #
@@ -340,46 +317,12 @@ scratch.cleanup()
 # is much shorter than the time between failures. Take made-up figures: a save needs two minutes,
 # and each machine fails once a year. Any one failure stops the whole job, so a job on 512 machines
 # fails every 1,027 minutes. It should save every :math:`\sqrt{2 \cdot 2 \cdot 1027} = 64` minutes,
-# and loses 3% of its time to each term. To test that, we simulate failures at random times.
-
-SAVE, YEAR = 2.0, 365 * 24 * 60.0  # minutes
-lifetimes = torch.empty(20_000).exponential_(generator=torch.Generator().manual_seed(0)).double()
-
-
-def wasted(interval: float, between_failures: float) -> float:
-    """The share of time that produces no saved work."""
-    up = lifetimes * between_failures
-    return 1 - float(((up // (interval + SAVE)) * interval).sum() / up.sum())
-
-
-intervals, curves = torch.logspace(1, 3.5, 80).tolist(), {}
-for machines in (512, 64, 8):
-    curve = [wasted(interval, YEAR / machines) for interval in intervals]
-    best = (2 * SAVE * YEAR / machines) ** 0.5
-    cost = wasted(best, YEAR / machines)
-    assert cost < 1.02 * min(curve)
-    print(f"{machines:3} machines: save every {best:3.0f} minutes, and lose {cost:.0%} of the time")
-    curves[f"{machines} machines"] = (intervals, [100 * share for share in curve])
-
-# %%
-# The formula finds the bottom of each valley.
-
-figures.show_curves(
-    curves,
-    xscale="log",
-    xlabel="training between saves (minutes)",
-    ylabel="time lost (%)",
-    ylim=(0, 25),
-    title="More machines must save more often",
-    alt="Simulated time lost against the interval between saves, for three sizes of job. Each "
-    "curve is a wide valley, higher and further left for more machines.",
-)
-
-# %%
-# The valleys are wide, so rough figures will do. The time to restart is lost on top of this,
-# whatever the interval. To lose less, shorten the pause, with the ``async_save`` of
-# :lesson:`sharded_checkpoints`. Next, :lesson:`capacity_planning` works out what a job needs before
-# you ask for the machines.
+# and loses 3% of its time to each term. Rough figures will do: at half or twice that interval, the
+# loss is only a quarter larger.
+#
+# The time to restart is lost on top of this, whatever the interval. To lose less, shorten the
+# pause, with the ``async_save`` of :lesson:`sharded_checkpoints`. Next, :lesson:`capacity_planning`
+# works out what a job needs before you ask for the machines.
 #
 # Exercise
 # --------
