@@ -122,7 +122,7 @@ def test_the_short_route_leads_from_the_landing_page_through_its_lessons(new_tab
     (tab := new_tab()).goto("lessons/index.html")
     tab.locator("article").get_by_role("link", name="If you have an afternoon").click()
     tab.wait_for_url("**/index.html#afternoon")
-    stops = tab.locator("section:has(> #afternoon) li")
+    stops = tab.locator("#afternoon li")
     assert stops.count() == 8 and all(x.endswith(" min") for x in stops.all_inner_texts())
     pages = stops.locator("a").evaluate_all("links => links.map(link => link.href)")
     tab.goto(pages[0])
