@@ -7,8 +7,8 @@ accelerators, and not from the first out-of-memory error.
 
 You will rehearse a training step in one process, with PyTorch's fake process group and fake
 tensors, and check the method against real ranks. Then you will plan for seven billion parameters on
-1,024 ranks, turn their bytes into an estimate of time, and find where more ranks stop paying. Read
-:lesson:`fsdp` and :lesson:`ring_all_reduce` first.
+1,024 ranks, and turn their bytes into an estimate of time. Read :lesson:`fsdp` and
+:lesson:`ring_all_reduce` first.
 """
 
 # %%
@@ -155,15 +155,7 @@ print(f"A rehearsed peak of {rehearsed.peak_bytes / 1e6:.1f} MB, within 10% of t
 
 state = 16 * sum(p.numel() for p in small()[0].parameters()) / 4
 assert state < 0.5 * max(peaks)
-
-figures.show_bars(
-    {"real": max(peaks) / 1e6, "rehearsed": rehearsed.peak_bytes / 1e6, "model state": state / 1e6},
-    xlabel="peak memory of a rank (MB)",
-    label="{:.1f}",
-    title="A rehearsal finds the real peak, and the formula doesn't",
-    alt="Peak memory of the small job on four ranks. The real and the rehearsed bars are nearly "
-    "equal. The model state alone falls well short.",
-)
+print(f"The formula gives {state / 1e6:.1f} MB, less than half of the real peak")
 
 # %%
 # Seven billion parameters, 1,024 ranks
@@ -186,7 +178,6 @@ assert 8 * parameters / RANKS <= fsdp.memory["optimizer"] < 1.01 * 8 * parameter
 
 # %%
 
-# sphinx_gallery_thumbnail_number = 2
 figures.show_bars(
     {kind: size / GB for kind, size in sorted(fsdp.memory.items(), key=lambda item: -item[1])},
     xlabel="held by one rank at its peak (GB)",
@@ -206,100 +197,17 @@ figures.show_bars(
 
 for name, size in fsdp.collective_bytes.items():
     print(f"{name:14} {size / GB:5.1f} GB: {size / parameters:.2f} bytes a parameter")
-CALLS, BYTES = 3 * DEPTH + 2, sum(fsdp.collective_bytes.values())
+BYTES = sum(fsdp.collective_bytes.values())
 assert abs(BYTES / parameters - (2 * 2 + 4)) < 0.1
 
 # %%
 # A block's parameter is gathered twice at two bytes, and its gradient is reduced once at four.
 # Unlike the shards, this doesn't shrink as ranks are added.
 #
-# From bytes to time: an estimate
-# -------------------------------
-# A rehearsal says nothing about time. **What follows is an estimate**, from the assumptions in the
-# next cell. None of them was measured: replace them with figures from your cluster.
-#
-# - On a ring of :math:`N` ranks, an all-gather or a reduce-scatter of :math:`S` bytes takes
-#   :math:`(N - 1)(\alpha + S / (N \beta))` (:lesson:`ring_all_reduce`). Each hop costs a latency,
-#   and one piece's time at a bandwidth that benchmarks call the *bus bandwidth*. To gather a
-#   block's 400 MB on 1,024 ranks, at 2 µs and 100 GB/s, takes 1,023 hops of 2 + 3.9 µs: 6 ms.
-# - The arithmetic is about six operations for each parameter and token: a multiplication and an
-#   addition going forward, and twice that going back. Our rank's 4,096 tokens need 175 trillion,
-#   or 0.44 s. That leaves out attention's scores, which matter for long sequences.
-# - FSDP overlaps the two, so at best a pass takes as long as the slower of them.
-#
-# We hold the global batch fixed, as the training recipe usually does, and vary the number of ranks.
-# If a rank's part doesn't fit, it accumulates over micro-batches and pays the traffic for each.
-
-FLOPS = 400e12  # operations per second that one device sustains
-LATENCY = 2e-6  # seconds per hop
-BANDWIDTHS = [400 * GB, 100 * GB, 25 * GB]  # bytes per second
-GLOBAL_ROWS = RANKS * ROWS
-
-
-def micro_batch(n: int) -> int:
-    """Halve a rank's rows until they fit, taking activations to be in proportion to them."""
-    per_row = (fsdp.memory["activations"] + fsdp.memory["logits"]) / ROWS
-    rows = GLOBAL_ROWS // n
-    while rows > 1 and peak + per_row * (rows - ROWS) + 16 * parameters / n - share > usable:
-        rows //= 2
-    return rows
-
-
-def seconds(n: int, bandwidth: float) -> float:
-    rows = micro_batch(n)
-    arithmetic = 6 * parameters * rows * LENGTH / FLOPS
-    traffic = (n - 1) * (CALLS * LATENCY + BYTES / n / bandwidth)
-    return GLOBAL_ROWS / n / rows * max(arithmetic, traffic)
-
-
-# %%
-# Say that scaling *stops paying* where twice the ranks would no longer be 1.5 times as fast.
-
-SIZES = [GLOBAL_ROWS // 2**k for k in range(5, -1, -1)]
-ideal = {n: 6 * parameters * GLOBAL_ROWS * LENGTH / FLOPS / n for n in SIZES}
-limit, speeds = {}, {"no communication": (SIZES, [1 / ideal[n] for n in SIZES])}
-for bandwidth in BANDWIDTHS:
-    time = {n: seconds(n, bandwidth) for n in SIZES}
-    n = limit[bandwidth] = next((n for n in SIZES[:-1] if time[n] < 1.5 * time[2 * n]), SIZES[-1])
-    label = f"{bandwidth / GB:.0f} GB/s"
-    speeds[label] = SIZES, [1 / t for t in time.values()]
-    print(f"Estimate at {label}: {time[RANKS]:.2f} seconds a step on {RANKS:,} ranks")
-    print(f"    pays up to {n:,} ranks, which compute for {ideal[n] / time[n]:.0%} of the time")
-
-fast, medium, slow = BANDWIDTHS
-assert limit[slow] <= limit[medium] < limit[fast] < SIZES[-1]
-assert all(seconds(SIZES[-1], b) > seconds(SIZES[-2], b) for b in BANDWIDTHS)
-assert all(seconds(n, slow) > 2 * ideal[n] for n in SIZES)
-
-# %%
-
-figures.show_curves(
-    speeds,
-    reference="no communication",
-    xscale="log",
-    yscale="log",
-    xticks=SIZES,
-    xticklabels=[f"{n:,}" for n in SIZES],
-    xlabel="ranks",
-    ylabel="estimated steps per second",
-    title="An estimate: past a point, more ranks make a step slower",
-    alt="Estimated steps per second against ranks, for three assumed bandwidths. The two faster "
-    "networks follow the ideal line and then fall away, the fastest last. The slowest is below it "
-    "throughout. All three decline at the end.",
-)
-
-# %%
-# Each doubling halves a rank's arithmetic and leaves its bytes as they were, until there is too
-# little of the one to hide the other. Past that the curves fall, because a longer ring has more
-# hops; with an algorithm of fewer hops, like the exercise's, they would only level off. The slowest
-# network is never hidden: a micro-batch large enough to hide it doesn't fit. The cures are to send
-# less between machines, with hybrid sharding or a pipeline, or to give each rank more tokens, with
-# activation checkpointing and a larger global batch (:lesson:`batch_size`).
-#
 # Your own model
 # --------------
 # The command takes a Hugging Face model by its name, or a function like ours. It compares the
-# layouts, with a time estimated as above, and prints the lines that build the best.
+# layouts, with an estimate of their time, and prints the lines that build the best.
 #
 # .. code-block:: bash
 #
@@ -319,6 +227,39 @@ figures.show_curves(
 #
 # :doc:`/parallelism` has worked cases, and :doc:`/finetune` applies FSDP to a pretrained model.
 # Next, :lesson:`slow_jobs` measures a job that does run.
+#
+# In depth: from bytes to time
+# ----------------------------
+# A rehearsal says nothing about time. **What follows is an estimate**, from the assumptions in the
+# next cell. None of them was measured: replace them with figures from your cluster.
+#
+# - On a ring of :math:`N` ranks, an all-gather or a reduce-scatter of :math:`S` bytes takes
+#   :math:`(N - 1)(\alpha + S / (N \beta))` (:lesson:`ring_all_reduce`). Each hop costs a latency,
+#   and one piece's time at a bandwidth that benchmarks call the *bus bandwidth*. To gather a
+#   block's 400 MB on 1,024 ranks, at 2 µs and 100 GB/s, takes 1,023 hops of 2 + 3.9 µs: 6 ms.
+# - The arithmetic is about six operations for each parameter and token: a multiplication and an
+#   addition going forward, and twice that going back. Our rank's 4,096 tokens need 175 trillion.
+#   That leaves out attention's scores, which matter for long sequences.
+# - FSDP overlaps the two, so at best a step takes as long as the slower of them.
+
+FLOPS = 400e12  # operations per second that one device sustains
+LATENCY = 2e-6  # seconds per hop
+CALLS = 3 * DEPTH + 2
+
+arithmetic = 6 * parameters * ROWS * LENGTH / FLOPS
+print(f"Estimated arithmetic: {arithmetic:.2f} seconds a step")
+for bandwidth in (400 * GB, 100 * GB, 25 * GB):
+    traffic = (RANKS - 1) * (CALLS * LATENCY + BYTES / RANKS / bandwidth)
+    print(f"Estimated traffic at {bandwidth / GB:3.0f} GB/s: {traffic:.2f} seconds a step")
+    assert (traffic < arithmetic) == (bandwidth == 400 * GB)
+
+# %%
+# Only the fastest network hides behind the arithmetic. With a fixed global batch, each doubling of
+# the ranks halves a rank's arithmetic and leaves its bytes as they were, so more ranks stop paying.
+# Past that point they make a step slower, because a longer ring has more hops. Accumulating over
+# micro-batches doesn't help, since each pays the traffic again. The cures are to send less between
+# machines, with hybrid sharding or a pipeline, or to give each rank more tokens, with activation
+# checkpointing and a larger global batch (:lesson:`batch_size`).
 #
 # Exercise
 # --------
