@@ -103,23 +103,17 @@ examples.show("where_am_i.py", "main")
 
 import json
 
+outputs = run_agents("where_am_i.py", **numbered())
+reports = []
+for name, output in zip(disks, outputs, strict=True):
+    lines = [line for line in output.splitlines() if line.startswith("{")]
+    reports += [json.loads(line) | {"machine": name} for line in lines]
+reports.sort(key=lambda report: report["RANK"])
 
-def tabulate(outputs: list[str]) -> list[dict]:
-    """Print and return the workers' reports, in rank order."""
-    reports = []
-    for name, output in zip(disks, outputs, strict=True):
-        lines = [line for line in output.splitlines() if line.startswith("{")]
-        reports += [json.loads(line) | {"machine": name} for line in lines]
-    reports.sort(key=lambda report: report["RANK"])
-
-    columns = ["machine", "GROUP_RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
-    print(*columns, sep="  ")
-    for report in reports:
-        print(*(f"{report[column]:>{len(column)}}" for column in columns), sep="  ")
-    return reports
-
-
-reports = tabulate(run_agents("where_am_i.py", **numbered()))
+columns = ["machine", "GROUP_RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
+print(*columns, sep="  ")
+for report in reports:
+    print(*(f"{report[column]:>{len(column)}}" for column in columns), sep="  ")
 places = [(r["machine"], r["LOCAL_RANK"]) for r in reports]
 assert places == [("A", 0), ("A", 1), ("B", 0), ("B", 1)]
 
@@ -203,35 +197,31 @@ figures.show(
 # suits a scheduler, and lets a job regroup when a machine is replaced. ``--rdzv-endpoint`` is the
 # meeting address, and ``--rdzv-id`` a name for the job.
 #
-# Let A host the store, and even ask for ``--node-rank=0``. Who gets rank 0? Real machines know
-# their own names, and so which of them is the host. Ours must be told, with ``is_host`` and
-# ``--local-addr``: their names are two spellings of loopback. This time B has only one worker.
-
-c10d = f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-id lesson"
-outputs = run_agents(
-    "where_am_i.py",
-    A=f"{c10d} --rdzv-conf is_host=1 --local-addr localhost --nproc-per-node 2 --node-rank 0",
-    B=f"{c10d} --rdzv-conf is_host=0 --local-addr 127.0.0.1 --nproc-per-node 1 --node-rank 1",
-)
-reports = tabulate(outputs)
-assert [(r["machine"], r["LOCAL_RANK"]) for r in reports] == [("B", 0), ("A", 0), ("A", 1)]
-
-# %%
-# ``--node-rank`` was ignored. The agents sorted themselves by name, so **rank 0 need not be on the
-# machine where they met**. Notice too that ``RANK % LOCAL_WORLD_SIZE`` would be the wrong local
-# rank on A. Read the variables, and don't compute them.
+# The agents then ignore ``--node-rank`` and sort themselves by name, so **rank 0 need not be on the
+# machine where they met**. A machine knows from its own name whether it hosts the store; if it gets
+# that wrong, tell it with ``--rdzv-conf is_host=1``. Machines may also have different numbers of
+# workers, and then ``RANK % LOCAL_WORLD_SIZE`` is not the local rank. Read the variables, and don't
+# compute them.
 #
 # Without a shared disk
 # ---------------------
-# The same path may now name a different file on each machine. From here on we use four ranks from
-# ``launch``, and let ranks 0 and 1 see A's folder and ranks 2 and 3 see B's.
+# The same path may now name a different file on each machine.
 #
 # **Data.** On one machine, rank 0 downloads the data while the others wait at a barrier. On two,
 # that job belongs to *local* rank 0. Unless the disk is shared after all: then the machines would
-# write over each other, and it is global rank 0's again.
+# write over each other, and it is global rank 0's again. The copies must be identical and in the
+# same order, because ``DistributedSampler`` hands out only indices. Sort your lists of files: two
+# disks need not list a folder alike.
+#
+# **Checkpoints.** A missing data file at least raises an error. A missing checkpoint doesn't,
+# because scripts resume with "load it if it exists". Here rank 0 saves after five steps, and a
+# second job takes five more. Of four ranks from ``launch``, ranks 0 and 1 see A's folder, and ranks
+# 2 and 3 see B's.
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from everyrank import check, current_device, launch
 
@@ -240,32 +230,6 @@ def my_disk() -> Path:
     disk = disks["AB"[dist.get_rank() // 2]]
     disk.mkdir(parents=True, exist_ok=True)
     return disk
-
-
-def finds_data(once_per: str) -> bool:
-    rank, file = dist.get_rank(), my_disk() / f"data_{once_per}.txt"
-    local_rank = rank % 2  # On real machines: int(os.environ["LOCAL_RANK"]).
-    if (rank if once_per == "job" else local_rank) == 0:
-        file.write_text("the training set")
-    dist.barrier()
-    return file.exists()
-
-
-for once_per, expected in [("job", [True, True, False, False]), ("machine", [True] * 4)]:
-    found = launch(finds_data, once_per, world_size=4)
-    assert found == expected
-    print(f"fetched once per {once_per}: {sum(found)} of 4 ranks find the data")
-
-# %%
-# The copies must be identical and in the same order, because ``DistributedSampler`` hands out only
-# indices. Sort your lists of files: two disks need not list a folder alike.
-#
-# **Checkpoints.** A missing data file at least raises an error. A missing checkpoint doesn't,
-# because scripts resume with "load it if it exists". Here rank 0 saves after five steps, and a
-# second job takes five more.
-
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 
 def five_steps(name: str, broadcast: bool) -> torch.Tensor:
