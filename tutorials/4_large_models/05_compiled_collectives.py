@@ -213,12 +213,8 @@ figures.show_timeline(
 import torch.distributed._functional_collectives as funcol
 
 
-def global_sum(x: torch.Tensor) -> torch.Tensor:
-    return funcol.all_reduce(x, "sum", dist.group.WORLD)
-
-
 def center(x: torch.Tensor) -> torch.Tensor:
-    total = global_sum(x.sum(0))
+    total = funcol.all_reduce(x.sum(0), "sum", dist.group.WORLD)
     return x - total / (len(x) * dist.get_world_size())
 
 
@@ -269,141 +265,34 @@ for phase, graph in captured[0].items():
 # Graph breaks
 # ------------
 # At something that it can't capture, Dynamo ends the graph, lets Python run that part, and starts
-# a new graph. This is a *graph break*. The answer stays right and often nothing warns you,
-# but no optimization reaches across the break. Which of these three has one?
-
-
-def in_place(x: torch.Tensor) -> torch.Tensor:
-    total = x.sum(0)
-    dist.all_reduce(total)
-    return x - total / (len(x) * dist.get_world_size())
-
-
-def with_a_handle(x: torch.Tensor) -> torch.Tensor:
-    total = x.sum(0)
-    work = dist.all_reduce(total, async_op=True)
-    work.wait()
-    return x - total / (len(x) * dist.get_world_size())
-
-
-def with_a_branch(x: torch.Tensor) -> torch.Tensor:
-    total = global_sum(x.sum(0))
-    if total.isnan().any():
-        return x
-    return x - total / (len(x) * dist.get_world_size())
-
-
-def find_breaks(function: Callable) -> tuple[int, bool, str]:
-    backend, graphs = recording_backend()
-    y = torch.compile(function, backend=backend)(my_share(batch))
-    assert_close(y, my_share(batch - batch.mean(0)))
-    torch.compiler.reset()
-    try:
-        torch.compile(function, backend="aot_eager", fullgraph=True)(my_share(batch))
-        verdict = "accepted"
-    except RuntimeError as error:
-        verdict = str(error).splitlines()[0]
-    return len(graphs["forward"]), has_a_collective(graphs), verdict
-
-
-functions = [in_place, with_a_handle, with_a_branch]
-found = launch(lambda: [find_breaks(function) for function in functions])[0]
-assert [row[:2] for row in found] == [(1, True), (2, False), (2, True)]
-for function, (count, inside, verdict) in zip(functions, found, strict=True):
-    assert (verdict == "accepted") == (count == 1)
-    print(f"{function.__name__}: {count} graph(s), all-reduce {'inside' if inside else 'outside'}")
-    print(f"    fullgraph=True: {verdict}")
-
-# %%
-# A plain ``dist.all_reduce`` is fine: Dynamo rewrites it into the functional one. It can't do that
-# with a handle. And it can't follow an ``if`` on a tensor's value, because it has no values;
-# ``torch.where`` would make the same choice inside the graph. To list a program's breaks without
-# stopping it, run it with ``TORCH_LOGS=graph_breaks``.
+# a new graph. This is a *graph break*. The answer stays right and often nothing warns you, but no
+# optimization reaches across the break. ``fullgraph=True`` makes it an error, and
+# ``TORCH_LOGS=graph_breaks`` lists a program's breaks without stopping it.
 #
-# Ranks that compile differently
-# ------------------------------
+# A plain ``dist.all_reduce`` causes none: Dynamo rewrites it into the functional one. It can't do
+# that with ``async_op=True`` and a handle, so that all-reduce runs between two graphs. Nor can it
+# follow an ``if`` on a tensor's value, because it has no values; ``torch.where`` makes the same
+# choice inside the graph.
+#
+# In depth: ranks that compile differently
+# ----------------------------------------
 # Each rank compiles alone, for the inputs that it sees. A graph comes with *guards*, conditions
-# such as "``x`` has 4 rows", and when one fails, that rank compiles again. Here rank 1's third
-# batch is short. We run it twice, the second time with ``dynamic=True``, which asks for one graph
-# that leaves the sizes open.
-
-
-def short_batch(dynamic: bool | None) -> int:
-    backend, graphs = recording_backend()
-    compiled = torch.compile(lambda x: global_sum(x.sum(0)), backend=backend, dynamic=dynamic)
-    for rows in [(4, 4), (4, 4), (4, 2)]:
-        x = torch.ones(rows[dist.get_rank()], 3, device=current_device())
-        assert compiled(x).tolist() == [sum(rows)] * 3
-    return len(graphs["forward"])
-
-
-counts = launch(lambda: (short_batch(dynamic=None), short_batch(dynamic=True)))
-assert counts == [(1, 1), (2, 1)]
-for rank, (by_default, dynamic) in enumerate(counts):
-    print(f"rank {rank}: {by_default} compilation(s), or {dynamic} with dynamic=True")
-
-# %%
-# The sums are right, because both of rank 1's graphs make the same collective as rank 0's. But
-# while rank 1 compiled, rank 0 sat in its all-reduce. With Inductor and a large model that can take
+# such as "``x`` has 4 rows", and when one fails, as on a short batch, that rank compiles again.
+# Meanwhile the others sit in their next collective. With Inductor and a large model that can take
 # minutes, which count against the group's timeout, and the ranks may take turns at it. Pad batches
-# to one shape, or leave the sizes open: ``torch._dynamo.mark_dynamic`` does so for one dimension.
-# ``TORCH_LOGS=recompiles`` names the failed guard.
+# to one shape, or leave the sizes open: ``dynamic=True`` does so for all dimensions, and
+# ``torch._dynamo.mark_dynamic`` for one. ``TORCH_LOGS=recompiles`` names the failed guard.
 #
-# In depth: graphs that disagree
-# ------------------------------
 # Ranks' graphs can also disagree about their collectives. A group pairs calls by their order alone,
-# and no edge of a graph says that two independent collectives must keep theirs. So let us write a
-# backend with a sensible-looking optimization: do the cheapest sum first, so that its all-reduce
-# can start sooner.
-
-
-def two_sums(images: torch.Tensor, texts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return global_sum(images.sum()), global_sum(texts.sum())
-
-
-def cheapest_first(module: fx.GraphModule, example_inputs: list) -> Callable:
-    def cost(call: fx.Node) -> int:
-        return call.args[0].args[0].meta["example_value"].numel()
-
-    calls = [node for node in module.graph.nodes if "all_reduce" in str(node.target)]
-    for call in sorted(calls, key=cost):
-        for node in (call.args[0], call, *call.users):  # The sum, the all-reduce, the wait.
-            module.graph.output_node().prepend(node)
-    module.recompile()
-    return module.forward
-
-
-def count_samples() -> dict[str, list[int]]:
-    torch.compiler.reset()
-    sizes = [(2, 30), (40, 5)][dist.get_rank()]
-    images, texts = (torch.ones(size, device=current_device()) for size in sizes)
-    padded = [nn.functional.pad(x, (0, 64 - len(x))) for x in (images, texts)]
-    reordered = torch.compile(two_sums, backend=cheapest_first, fullgraph=True, dynamic=False)
-    totals = {
-        "not compiled": two_sums(images, texts),
-        "reordered": reordered(images, texts),
-        "reordered, equal shapes": reordered(*padded),
-    }
-    return {name: [int(total.item()) for total in pair] for name, pair in totals.items()}
-
-
-first, second = launch(count_samples)
-for name in first:
-    print(f"{name:>23}: [images, texts] = {first[name]} on rank 0, {second[name]} on rank 1")
-for totals in (first, second):
-    assert totals["not compiled"] == totals["reordered, equal shapes"] == [2 + 40, 30 + 5]
-assert first["reordered"] == second["reordered"][::-1] == [2 + 5, 30 + 40]
-
-# %%
-# Rank 0 had fewer images and rank 1 fewer texts, so they chose opposite orders, and one rank's
-# images were added to the other's texts. Each graph is right by itself, and nothing was raised.
-# Had the two all-reduces differed in size, the job might have hung or crashed (:lesson:`hangs`). On
-# NCCL it might also have gone on with corrupt data.
+# and no edge of a graph says that two independent collectives must keep theirs. Suppose that a
+# compiler starts first the all-reduce whose input is cheapest to compute. Ranks with inputs of
+# different shapes may then choose opposite orders, though each graph is right by itself. If the two
+# all-reduces have the same size, the wrong tensors are added and nothing is raised. If not, the job
+# may hang or crash (:lesson:`hangs`), or on NCCL go on with corrupt data.
 #
-# The faulty backend is ours, but the danger is real. It is why PyTorch by default won't delete or
-# recompute a collective, even where that looks safe on one rank. Before you switch on a pass that
-# reorders or merges communication, make sure that all ranks compile from the same shapes, as the
-# padding did here.
+# That is why PyTorch by default won't delete or recompute a collective, even where that looks safe
+# on one rank. Before you switch on a pass that reorders or merges communication, make sure that all
+# ranks compile from the same shapes.
 #
 # Next, :lesson:`sharded_checkpoints` saves a model that no rank has whole, compiled or not.
 #
