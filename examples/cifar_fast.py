@@ -39,7 +39,7 @@ def main() -> None:
         if step % args.log_interval == 0:  # Only here does Python wait for the device.
             mean, losses = torch.stack(losses).mean(), []
             dist.all_reduce(mean, op=dist.ReduceOp.AVG)
-            say(f"step {step}: loss {mean:.3f}")
+            say(f"step {step}: loss {mean:.2f}")
         if step == args.max_steps:
             break
     if dist.get_rank() == 0 and not args.max_steps:

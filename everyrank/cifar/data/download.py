@@ -158,6 +158,11 @@ def _fetch(file: File, patient: bool, answers: list[int]) -> None:
     """Store a verified file, and add the status of each response to ``answers``."""
     import pooch
 
+    def on_response(response: Any, **options: Any) -> None:
+        answers.append(response.status_code)
+        # Some servers call a .tar.gz gzip-encoded. requests would unpack it, and fail its checksum.
+        response.raw.headers.discard("Content-Encoding")
+
     # requests' own variables come first. Alone, it would ignore SSL_CERT_FILE and the system's.
     own = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     system = ssl.get_default_verify_paths()
@@ -169,17 +174,12 @@ def _fetch(file: File, patient: bool, answers: list[int]) -> None:
             chunk_size=1 << 13,
             timeout=(_CONNECT_SECONDS, _STALL_SECONDS),
             headers={"Accept-Encoding": "identity"},
-            hooks={"response": [_keep_packed, lambda got, **_: answers.append(got.status_code)]},
+            hooks={"response": on_response},
             verify=own or system.cafile or system.capath or True,
         )(file.url, stored, None)
         if (found := pooch.file_hash(stored.name, file.algorithm)) != file.checksum:
             name = file.algorithm.upper()
             raise DataError(f"its {name} checksum is {found}, not {file.checksum}")
-
-
-def _keep_packed(response: Any, **options: Any) -> None:
-    """Some servers call a .tar.gz gzip-encoded. requests would unpack it, and fail its checksum."""
-    response.raw.headers.discard("Content-Encoding")
 
 
 class _Progress(tqdm):
