@@ -4,19 +4,31 @@ import ast
 import contextlib
 import difflib
 import functools
+import io
 import os
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
 from everyrank._base.lessons import ROOT
+from everyrank._launch.api import launch
 from everyrank._launch.command import Command
 
-__all__ = ["load", "losses", "needs", "path", "run", "run_together", "show", "show_run"]
+__all__ = [
+    "load",
+    "losses",
+    "needs",
+    "one_device_losses",
+    "path",
+    "run",
+    "run_together",
+    "show",
+    "show_run",
+]
 
 _FOLDER = ROOT / "examples"
 
@@ -103,6 +115,21 @@ def losses(output: str) -> list[float]:
     if not (found := re.findall(r"(?m)^step \d+: loss ([^\s,]+)", output)):
         raise ValueError(f"No line is like 'step 3: loss 4.1234' in this output:\n{output}")
     return [float(number) for number in found]
+
+
+def one_device_losses() -> list[float]:
+    """Return the losses of the ladder's ``one_device.py``. To be quick, it runs on a warm rank."""
+    return losses(launch(_printed_by, load("ladder/one_device.py").main, world_size=1)[0])
+
+
+def _printed_by(main: Callable[[], None]) -> str:
+    flags, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            main()
+    finally:
+        sys.argv = flags
+    return output.getvalue()
 
 
 def run(command: str, folder: str | os.PathLike[str] | None = None, status: int = 0) -> str:

@@ -1,7 +1,7 @@
 """Fine-tune a pretrained language model on plain text or on conversations, with FSDP2.
 
-    torchrun --standalone --nproc-per-node 2 examples/finetune.py --text notes.txt --out run
-    torchrun --standalone --nproc-per-node 2 examples/finetune.py --text chats.jsonl --out run \\
+    torchrun --standalone --nproc-per-node 2 finetune.py --text notes.txt --out run
+    torchrun --standalone --nproc-per-node 2 finetune.py --text chats.jsonl --out run \\
         --lora 8 --lr 5e-4 --bf16
 
 If that stalls, this machine's name may not resolve: add --local-addr 127.0.0.1 after torchrun.

@@ -24,7 +24,7 @@ ON_PURPOSE = {
     "data_and_evaluation": {ASKED: "only the number of ranks may change between the runs"},
     "real_deepspeed": {"launch(all_on_deepspeed": "DeepSpeed doesn't know the simulator"},
     "hangs": {"": "throughout, it hangs and mismatches ranks, which may leave a GPU stuck"},
-    "testing_on_any_device": {"pytest -v": "its tests run on the CPU, and not only on the device"},
+    "testing_on_any_device": {"pytest -": "its tests run on the CPU, and not only on the device"},
     "multi_node": {"run_agents(": "its two pretended machines would both claim device 0"},
     "fault_tolerance": {
         ASKED: "it provokes a hang, to show the explanation",
@@ -36,7 +36,10 @@ ON_PURPOSE = {
     },
     "slow_jobs": {ASKED: "where the backend only queues, samples can't show exposed communication"},
     "out_of_memory": {ASKED: "it measures memory with the CPU's profiler"},
-    "frameworks": {ASKED: "the frameworks choose their own devices, and don't know the simulator"},
+    "frameworks": {
+        ASKED: "the frameworks choose their own devices, and don't know the simulator",
+        "fsdp_lightning.py": "Lightning doesn't know the simulator",
+    },
     "lora": {ASKED: "it provokes a hang, to show the explanation"},
 }
 

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from types import CodeType, FrameType
 from typing import Literal, TypeVar
 
+from everyrank._base.lessons import ROOT
 from everyrank._torch import source
 from everyrank._torch.source import DDP_BACKWARD, role, runs_backward, torch_path
 from everyrank._trace.conditions import guards_of
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED_LESSONS = _PACKAGE + "_course" + os.sep
+_TINY_MODEL = str(ROOT / "examples" / "ladder" / "model.py")  # A library's, as everyrank.tiny
 _OURS = (_PACKAGE + "_", _PACKAGE + "accelerator.py")
 _STDLIB = ("<frozen ", sysconfig.get_path("stdlib") + os.sep)
 
@@ -40,6 +42,8 @@ file_names: dict[str, str] = {}
 def owner(file: str) -> Literal["torch", "machinery", "library", "reader"]:
     if torch_path(file):
         return "torch"
+    if file == _TINY_MODEL:
+        return "library"
     if file.startswith(_INSTALLED_LESSONS):
         return "reader"
     if file.startswith(_OURS):

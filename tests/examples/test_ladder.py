@@ -70,6 +70,11 @@ def test_the_first_pages_show_the_real_difference_and_losses(page, on_one_device
     assert terminal == "".join(f"$ {command(rung)}\n{first}\n...\n{last}\n" for rung in RUNGS[:2])
 
 
+def test_on_a_warm_rank_one_device_has_the_same_losses(on_one_device, capfd):
+    assert examples.one_device_losses() == examples.losses(on_one_device)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_one_device_learns(on_one_device):
     assert re.match(r"step 1: loss \d\.\d{4}\nstep 2: ", on_one_device)
     losses = examples.losses(on_one_device)
