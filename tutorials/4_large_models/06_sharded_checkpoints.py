@@ -52,7 +52,7 @@ from torch.optim import AdamW, Optimizer
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
-from everyrank import current_device, figures, launch, record, span, tiny
+from everyrank import current_device, figures, launch, tiny
 
 script = examples.load("ladder/fsdp_checkpoint.py")
 data = script.make_data(passages=64, length=64)
@@ -142,10 +142,10 @@ def everyone() -> DeviceMesh:
     return init_device_mesh(current_device().type, (dist.get_world_size(),))
 
 
-def fsdp(width: int = 64) -> nn.Module:
+def fsdp() -> nn.Module:
     mesh = everyone()
     with torch.device("meta"):
-        model = tiny.Transformer(width)
+        model = tiny.Transformer()
     for module in [*model.blocks.values(), model]:
         fully_shard(module, mesh=mesh)
     return model.to_empty(device=current_device())
@@ -171,16 +171,13 @@ def resume(layout: Callable, path: Path, load: Callable = script.load) -> tuple[
     return losses, [w.full_tensor() if isinstance(w, DTensor) else w for w in weights]
 
 
-def assert_unbroken(losses: Tensor, weights: list[Tensor]) -> None:
-    assert_close(losses, second_epoch)
-    assert_close(weights, list(reference.parameters()), rtol=0, atol=1e-4)
-
-
 layouts = {"FSDP": fsdp, "DDP": ddp, "tensor parallel": tensor_parallel}
 ranks = launch(lambda: {name: resume(layouts[name], saved) for name in layouts}, world_size=2)
 for name in layouts:
     for results in ranks:
-        assert_unbroken(*results[name])
+        losses, weights = results[name]
+        assert_close(losses, second_epoch)
+        assert_close(weights, list(reference.parameters()), rtol=0, atol=1e-4)
     print(f"{name} on 2 ranks: the losses and final weights of the unbroken run")
 
 # %%
@@ -243,22 +240,9 @@ forgetful, _ = launch(resume, fsdp, saved, load_as_on_one_device, world_size=2)[
 gaps = forgetful - second_epoch
 assert_close(forgetful[0], second_epoch[0])
 assert gaps[1:].abs().max() > 1e-3
-
-# %%
-
-later = range(5, 9)
-figures.show_curves(
-    {
-        "with Adam's state": (later, ranks[0]["FSDP"][0] - second_epoch),
-        "without": (later, gaps),
-    },
-    xlabel="step",
-    xticks=later,
-    ylabel="loss minus the unbroken run's (nats)",
-    title="Lost optimizer state shows only from the second step on",
-    alt="Difference from the unbroken run's loss, after resuming. With Adam's state it stays at "
-    "zero. Without, it is zero at the first step and then departs.",
-)
+print("Unbroken:            ", *(f"{loss:.3f}" for loss in second_epoch))
+print("Without Adam's state:", *(f"{loss:.3f}" for loss in forgetful))
+scratch.cleanup()
 
 # %%
 # There is no error, and the first loss is right, since it depends on the weights alone. The next
@@ -268,113 +252,35 @@ figures.show_curves(
 # generators are state too, and belong in the same dictionary. So does a version number, by which
 # later code can refuse a format that it doesn't know.
 #
-# Saving while training
-# ---------------------
-# ``async_save`` copies the state to CPU memory, returns, and writes the copy from another thread.
-# That thread makes collectives of its own. On the group that training uses, they could fall in a
-# different order on each rank, so give it its own group, with a backend for the CPU. A new group
-# inherits the ``device_id`` of the first and needs a backend for that device too, so we name one
-# for each, as in ``"cpu:gloo,cuda:nccl"``.
-
-
-def save_in_background(path: Path) -> Tensor:
-    kinds = sorted({"cpu", current_device().type})
-    backends = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in kinds)
-    group = dist.new_group(backend=backends)
-    model = fsdp()
-    optimizer = AdamW(model.parameters())
-    done = script.load(model, optimizer, saved)
-    state = script.training_state(model, optimizer, done)
-    saving = dcp.async_save(state, checkpoint_id=path, process_group=group)
-    losses = fit(model, optimizer, done)
-    saving.result()
-    return losses
-
-
-assert_close(launch(save_in_background, folder / "async", world_size=2)[0], second_epoch)
-assert_unbroken(*launch(resume, fsdp, folder / "async", world_size=2)[0])
-print("Training went on, and the checkpoint has the state from the moment of the call.")
-
-# %%
-# The copy costs :math:`3W/N` of CPU memory for each rank. Call ``result()`` before the next save
-# and before you exit. It waits for the write, and only there does a failed write raise its error.
-#
-# Exporting one file
-# ------------------
-# Whoever uses the model wants one file that needs no ranks. ``dcp_to_torch_save`` converts a folder
-# in one process, with memory for all of it, optimizer included. A running job can instead gather
-# just the weights: with ``full_state_dict`` and ``cpu_offload``, rank 0 gets them whole, in CPU
-# memory, and the others get nothing. (If every rank has the whole model, you need none of this:
-# ``torch.save`` on rank 0 is enough.)
-
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-
-def export() -> dict[str, Tensor]:
-    model = fsdp()
-    script.load(model, AdamW(model.parameters()), folder / "checkpoints/epoch-000002")
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    return get_model_state_dict(model, options=options)  # For rank 0 to give to torch.save
-
-
-gathered, nothing = launch(export, world_size=2)
-dcp_to_torch_save(folder / "checkpoints/epoch-000002", folder / "everything.pt")
-assert_close(torch.load(folder / "everything.pt")["model"], gathered, rtol=0, atol=0)
-assert_close(gathered, reference.state_dict(), rtol=0, atol=1e-4)
-assert not nothing
-print("Both ways give the state dict of the plain model that one process trained.")
-
-# %%
-# Since only rank 0 gets the weights, it is tempting to call ``get_model_state_dict`` there alone.
-# But it all-gathers, and the other ranks would never join in: :lesson:`hangs` shows that.
-#
 # In depth
 # --------
-# **What a save sends.** The ranks exchange only lists of who writes what. So a model of twice the
-# width, with nearly four times the weights, has about the same traffic.
-
-
-def save_two_widths() -> None:
-    for width in (64, 128):
-        weights = get_model_state_dict(fsdp(width))
-        with span(f"width {width}"):
-            dcp.save(weights, checkpoint_id=folder / f"width-{width}")
-
-
-with record() as timeline:
-    launch(save_two_widths, world_size=2)
-narrow, wide = (
-    sum(call.bytes for call in timeline.collectives(rank=0, during=f"width {width}"))
-    for width in (64, 128)
-)
-assert 0 < wide < 1.1 * narrow < W / 4
-scratch.cleanup()
-
-# %%
-# **Wrappers in the keys.** DDP holds your model as ``module``, and ``torch.compile(model)`` holds
-# it as ``_orig_mod``, so ``state_dict()`` has those in its keys. ``get_model_state_dict`` returns
-# the plain model's keys, whatever the wrappers.
-
-
-def keys() -> tuple[list[str], list[str]]:
-    model = tiny.Transformer().to(current_device())
-    model.blocks["0"] = torch.compile(model.blocks["0"], backend="aot_eager")
-    model.blocks["1"].compile(backend="aot_eager")  # In place, with no wrapper.
-    wrapped = torch.compile(DistributedDataParallel(model), backend="aot_eager")
-    return list(wrapped.state_dict()), list(get_model_state_dict(wrapped))
-
-
-raw, clean = launch(keys)[0]
-assert sorted(clean) == sorted(reference.state_dict()) and not set(raw) & set(clean)
-renamed = [key.replace("_orig_mod.", "").removeprefix("module.") for key in raw]
-assert renamed == list(reference.state_dict())
-print(*[key for key in raw if "mlp.up" in key][:2], sep="\n")
-
-# %%
-# A plain model refuses those with ``Missing key(s) in state_dict``, or with ``strict=False`` leaves
-# its weights as they were. ``_orig_mod.`` can be in the middle of a key, where stripping a prefix
-# won't find it. To rescue such a file, rename its keys as we did.
+# **Saving while training.** ``async_save`` copies the state to CPU memory, :math:`3W/N` for each
+# rank, and writes the copy from another thread. That thread makes collectives of its own. On the
+# group that training uses, they could fall in a different order on each rank, so give it its own
+# group, with a backend for the CPU. A new group inherits the ``device_id`` of the first, and needs
+# a backend for that device too. On NVIDIA GPUs:
+#
+# .. code-block:: python
+#
+#    group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+#    saving = dcp.async_save(state, checkpoint_id=path, process_group=group)
+#
+# Call ``saving.result()`` before the next save and before you exit. It waits for the write, and
+# only there does a failed write raise its error.
+#
+# **Exporting one file.** ``dcp_to_torch_save(folder, file)``, from DCP's ``format_utils``, converts
+# a checkpoint in one process, with memory for all of it, optimizer included. A running job can
+# instead gather just the weights, as in :lesson:`fsdp`. If every rank has the whole model,
+# ``torch.save`` on rank 0 is enough.
+#
+# **What a save sends.** The ranks exchange only lists of who writes what, so the traffic hardly
+# grows with the size of the tensors.
+#
+# **Wrappers in the keys.** DDP puts ``module.`` in the keys of ``state_dict()``, and
+# ``torch.compile(model)`` puts ``_orig_mod.`` there. A plain model refuses those with
+# ``Missing key(s) in state_dict``, or with ``strict=False`` leaves its weights as they were.
+# ``get_model_state_dict`` returns the plain model's keys, whatever the wrappers. To rescue an old
+# file, rename its keys, and mind that ``_orig_mod.`` can be in the middle of one.
 #
 # Next, :lesson:`putting_it_together` combines three kinds of parallelism, and shows the one option
 # that a pipeline's checkpoint needs.
