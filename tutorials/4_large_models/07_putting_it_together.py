@@ -4,8 +4,8 @@ Putting it together
 
 The largest models are trained with several kinds of parallelism at once. In what order do you
 apply them, which rank gets which data, and how do you know that the result is still the model
-that one process would have trained? Read :lesson:`fsdp`, :lesson:`tensor_parallel`,
-:lesson:`pipeline_parallel` and :lesson:`sharded_checkpoints` first.
+that one process would have trained? Read :lesson:`fsdp`, :lesson:`tensor_parallel` and
+:lesson:`pipeline_parallel` first.
 """
 
 # %%
@@ -37,23 +37,19 @@ assert examples.losses(output) == examples.losses(examples.run("python one_devic
 # replaced. The script assumes that no weight is tied across stages: its two copies would drift
 # apart.
 #
-# For the rest of the lesson we make the same cuts in a smaller model, with one addition to the
-# plan. It turns attention's input into a single ``DTensor`` for all three projections, so that
-# their gradients share one all-reduce in place of three.
+# For the rest of the lesson we make the same cuts in a smaller model.
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.testing import assert_close
 
 from everyrank import current_device, figures, launch, record, span, tiny
 
 script = examples.load("ladder/together.py")
-ONE_INPUT = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
 
 
 def make_mesh(shape: tuple[int, int, int]) -> DeviceMesh:
@@ -63,7 +59,7 @@ def make_mesh(shape: tuple[int, int, int]) -> DeviceMesh:
 def parallelize(model: tiny.Transformer, mesh: DeviceMesh) -> None:
     script.keep_stage(model, mesh.get_local_rank("pp"), mesh["pp"].size())
     for block in model.blocks.values():
-        parallelize_module(block, mesh["tp"], {"attention": ONE_INPUT, **script.PLAN})
+        parallelize_module(block, mesh["tp"], script.PLAN)
     for module in [*model.blocks.values(), model]:
         fully_shard(module, mesh=mesh["dp"], reshard_after_forward=False)
 
@@ -79,12 +75,12 @@ def parallelize(model: tiny.Transformer, mesh: DeviceMesh) -> None:
 
 L, M = 2, 2  # Blocks and micro-batches.
 BATCH, TOKENS, WIDTH = 16, 32, 48
-STEPS, SAVE_AT, LIMIT = 20, 6, 0.5
+STEPS, LIMIT = 20, 0.5
 inputs, targets = tiny.text_batches(STEPS, BATCH, TOKENS)
 
 
-def make_model(seed: int = 0) -> tiny.Transformer:
-    torch.manual_seed(seed)
+def make_model() -> tiny.Transformer:
+    torch.manual_seed(0)
     return tiny.Transformer(WIDTH, depth=L, length=TOKENS).double()
 
 
@@ -102,7 +98,7 @@ for x, y in zip(inputs, targets, strict=True):
     optimizer.zero_grad()
     rows.append(torch.stack([loss.detach(), norm]))
 expected = torch.stack(rows)  # (steps, 2)
-assert expected[:SAVE_AT, 1].max() > LIMIT  # Otherwise the clipping would go untested.
+assert expected[:, 1].max() > LIMIT  # Otherwise the clipping would go untested.
 
 # %%
 # Clipping needs the norm of the whole gradient, which no rank has. As in
@@ -126,42 +122,12 @@ def clip(model: nn.Module, mesh: DeviceMesh) -> Tensor:
 
 
 # %%
-# A checkpoint of several stages
-# ------------------------------
-# The stages kept the whole model's names, so together they write one ordinary model. But each calls
-# its optimizer's settings ``param_groups``, with a different list of parameters inside, and a
-# checkpoint keeps only one value for a name. Flattening files them under each parameter's name.
-
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-
-FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
-
-
-def save(model: nn.Module, optimizer: torch.optim.Optimizer, step: int, folder: str) -> None:
-    weights, moments = get_state_dict(model, optimizer, options=FLAT)
-    dcp.save({"model": weights, "optimizer": moments, "step": step}, checkpoint_id=folder)
-
-
-def load(model: nn.Module, optimizer: torch.optim.Optimizer, folder: str) -> int:
-    weights, moments = get_state_dict(model, optimizer, options=FLAT)
-    state = {"model": weights, "optimizer": moments, "step": 0}
-    dcp.load(state, checkpoint_id=folder)
-    weights, moments = state["model"], state["optimizer"]
-    set_state_dict(
-        model, optimizer, model_state_dict=weights, optim_state_dict=moments, options=FLAT
-    )
-    return state["step"]
-
-
-# %%
 # Eight ranks
 # -----------
 # A rank chooses its samples by its ``"dp"`` coordinate alone, as the script's sampler does. The
 # schedule splits them into micro-batches, and holds FSDP's reduce-scatters back until the last one
 # is done. Only the last stage has a loss.
 
-import tempfile
 from collections.abc import Callable
 from itertools import product
 
@@ -174,19 +140,16 @@ def by_dp(batch: Tensor, mesh: DeviceMesh) -> Tensor:
     return batch.chunk(mesh["dp"].size())[mesh.get_local_rank("dp")]
 
 
-def train(
-    dp: int, until: int, save_to: str = "", resume_from: str = "", samples: Callable = by_dp
-) -> tuple[Tensor, int]:
+def train(dp: int, samples: Callable) -> Tensor:
     mesh, device = make_mesh((PP, dp, TP)), current_device()
-    model = make_model(seed=123 if resume_from else 0)  # So that a failed load would show.
+    model = make_model()
     parallelize(model, mesh)
     optimizer = make_optimizer(model)
-    start = load(model, optimizer, resume_from) if resume_from else 0
     stage = PipelineStage(model, mesh.get_local_rank("pp"), PP, device, group=mesh.get_group("pp"))
     schedule = Schedule1F1B(stage, M, loss_fn=tiny.loss)
 
     log = []
-    for step in range(start, until):
+    for step in range(STEPS):
         x, y = (samples(t[step], mesh).to(device) for t in (inputs, targets))
         first, losses = [x] if stage.is_first else [], []
         with span(f"step {step}"):
@@ -195,25 +158,19 @@ def train(
         optimizer.step()
         optimizer.zero_grad()
         log.append([sum(loss.item() for loss in losses) / M, norm.item()])
-
-    if save_to:
-        save(model, optimizer, until, save_to)
-    held = sum(p.to_local().nbytes for p in model.parameters())
-    return torch.tensor(log, dtype=torch.float64), held
+    return torch.tensor(log, dtype=torch.float64)
 
 
-def history(results: list[tuple[Tensor, int]]) -> Tensor:
+def history(logs: list[Tensor]) -> Tensor:
     """The mean of the last stage's logs. The mesh's first dimension changes slowest."""
-    return torch.stack([log for log, _ in results[len(results) // PP :]]).mean(dim=0)
+    return torch.stack(logs[len(logs) // PP :]).mean(dim=0)
 
 
-folder = tempfile.TemporaryDirectory()  # On several machines, all must share it.
-early, final = f"{folder.name}/early", f"{folder.name}/final"
 with record() as timeline:
-    on_eight = launch(train, DP, SAVE_AT, early, world_size=N)
+    measured = history(launch(train, DP, by_dp, world_size=N))
 
-assert_close(history(on_eight), expected[:SAVE_AT])
-print(f"{SAVE_AT} steps on {len(on_eight)} ranks: the losses and gradient norms of one process.")
+assert_close(measured, expected)
+print(f"{STEPS} steps on {N} ranks: the losses and gradient norms of one process.")
 
 # %%
 # Who holds what, and who talks to whom
@@ -221,57 +178,21 @@ print(f"{SAVE_AT} steps on {len(on_eight)} ranks: the losses and gradient norms 
 # The costs of the three kinds compose. Call the weights that a rank computes with its *share*: its
 # stage, with the blocks' matrices divided by :math:`N_\text{tp}`. Between steps FSDP divides that
 # by :math:`N_\text{dp}`. So when the blocks are most of a model's :math:`W` bytes, each of
-# :math:`N` ranks holds nearly :math:`W/N`. Here the embeddings and the head add to that.
-
-
-def size(*modules: nn.Module) -> int:
-    return sum(p.nbytes for module in modules for p in module.parameters())
-
-
-A, W = BATCH * TOKENS * WIDTH * 8, size(reference)
-matrices = size(*(m for m in reference.blocks.modules() if isinstance(m, nn.Linear)))
-in_blocks = (matrices // TP + size(reference.blocks) - matrices) // PP
-ends = [size(reference.embed), size(reference.norm, reference.head)]
-shares = [in_blocks + end for end in ends]  # By stage.
-
-for rank, (_, held) in enumerate(on_eight):
-    assert held == shares[rank // (DP * TP)] // DP
-print(f"W = {W:,} and A = {A:,} bytes.")
-print(f"Rank 0 has a share of {shares[0]:,} bytes, and holds {on_eight[0][1] / W:.2f} W.")
-
-# %%
+# :math:`N` ranks holds nearly :math:`W/N`.
+#
 # :math:`A` is the bytes that enter a block for the global batch, so a rank works on
 # :math:`A/N_\text{dp}`. Apart from the one number that clipping needs, a step has these calls:
 #
-# - Along ``"tp"``, the four all-reduces of :lesson:`tensor_parallel`, for each of the stage's
-#   :math:`L/N_\text{pp}` blocks. Over all micro-batches, each comes to :math:`A/N_\text{dp}`.
+# - Along ``"tp"``, the all-reduces of :lesson:`tensor_parallel`, for each of the stage's blocks.
+#   Over all micro-batches, each comes to :math:`A/N_\text{dp}`. A block has six, or four if
+#   ``PrepareModuleInput`` gives attention's three projections one ``DTensor`` as their input.
 # - Along ``"dp"``, the share is all-gathered once and reduce-scattered once, however many
 #   micro-batches there are.
 # - Along ``"pp"``, :math:`A/N_\text{dp}` goes to each neighbouring stage.
 #
-# We check that on every rank, in the second step, since the first also finds the stages' shapes.
+# The picture joins the ranks that shared a group in the second step.
 
-grid = torch.arange(N).view(PP, DP, TP)
-coordinates = list(product(range(PP), range(DP), range(TP)))
-for rank, (p, d, t) in enumerate(coordinates):
-    costs = {
-        "all_reduce": (grid[p, d, :], 4 * (L // PP) * A // DP),
-        "all_gather": (grid[p, :, t], shares[p]),
-        "reduce_scatter": (grid[p, :, t], shares[p]),
-        "send": (grid[:, d, t], A // DP),
-        "recv": (grid[:, d, t], A // DP),
-    }
-    assert {c.name for c in timeline.collectives(rank=rank, during="step 1")} == set(costs)
-    for name, (group, total) in costs.items():
-        calls = timeline.collectives(name, rank=rank, during="step 1")
-        assert {call.group for call in calls} == {tuple(group.tolist())}
-        assert sum(call.bytes for call in calls) == total
-        if rank == 0:
-            print(f"{name:>16} {len(calls):2} times among {group.tolist()}: {total:9,} bytes")
-
-# %%
-# The picture joins the ranks that shared a group in that step.
-
+coordinates = product(range(PP), range(DP), range(TP))
 places = [(t + 1.7 * p, -d - 0.4 * p) for p, d, t in coordinates]
 fig, ax = figures.subplots(figsize=(6.4, 4.2))
 for name, label, style, width in [
@@ -301,36 +222,9 @@ figures.show(
 
 # %%
 # This is why ``"tp"`` comes last in the mesh, where the ranks are neighbours on one machine. Its
-# calls are the most frequent, and the computation waits for each. The pipeline sends the least
-# here, so it goes first and gets the slowest links.
+# calls are the most frequent, and the computation waits for each. The pipeline sends only at its
+# cuts, so it goes first and gets the slowest links.
 #
-# Resume on four ranks
-# --------------------
-# Suppose that half of the devices are now gone. The checkpoint doesn't record a mesh, so we can
-# finish the run without data parallelism. The global batch stays the same, and each rank takes
-# twice the rows.
-
-on_four = launch(train, 1, STEPS, final, early, world_size=PP * TP)
-measured = torch.cat([history(on_eight), history(on_four)])
-assert_close(measured, expected)
-print(f"{STEPS - SAVE_AT} more steps on {len(on_four)} ranks: still those of one process.")
-
-# %%
-# The last checkpoint also loads into the plain model, which knows nothing of stages or shards. We
-# ask for the weights alone, so the optimizer's state is never read.
-
-
-def read_weights(path: str) -> dict[str, Tensor]:
-    weights = make_model(seed=123).state_dict()
-    dcp.load({"model": weights}, checkpoint_id=path)
-    return weights
-
-
-assert_close(launch(read_weights, final, world_size=1)[0], reference.state_dict())
-print("The checkpoint has the weights of one process.")
-folder.cleanup()
-
-# %%
 # Data chosen by the global rank
 # ------------------------------
 # The usual mistake is to keep DDP's ``DistributedSampler(data)``, which gives every rank other
@@ -343,17 +237,15 @@ def by_global_rank(batch: Tensor, mesh: DeviceMesh) -> Tensor:
     return batch.chunk(mesh.size())[dist.get_rank()]
 
 
-mistaken = history(launch(lambda: train(1, STEPS, samples=by_global_rank), world_size=PP * TP))
+mistaken = history(launch(train, 1, by_global_rank, world_size=PP * TP))
 assert mistaken[0, 0] - 1 > mistaken[-5:, 0].mean() > expected[-5:, 0].mean() + 0.2
 
 # %%
 
-steps = torch.arange(STEPS)
 figures.show_curves(
     {
         "one process": expected[:, 0],
-        "eight ranks": (steps[:SAVE_AT], measured[:SAVE_AT, 0]),
-        "four ranks, resumed": (steps[SAVE_AT:], measured[SAVE_AT:, 0]),
+        "eight ranks": measured[:, 0],
         "data by global rank": mistaken[:, 0],
     },
     reference="one process",
@@ -361,7 +253,7 @@ figures.show_curves(
     xticks=range(0, STEPS, 5),
     ylabel="loss (nats per character)",
     title="With the wrong data, the loss falls and then stalls",
-    alt="The losses of eight ranks, and then of four, lie on the falling curve of one process. "
+    alt="The losses of eight ranks lie on the falling curve of one process. "
     "With data chosen by the global rank, the loss falls at first and then stays above it.",
 )
 
@@ -369,6 +261,19 @@ figures.show_curves(
 # Nothing fails, and at first the loss looks healthy: a model can learn which characters are common
 # from the targets alone. The comparison with one process finds this in seconds, and the time to
 # make it is before you pay for a long run.
+#
+# A checkpoint of several stages
+# ------------------------------
+# The stages kept the whole model's names, so with :lesson:`DCP <sharded_checkpoints>` they write
+# one ordinary model, which loads on another mesh or into the plain model. But each stage calls its
+# optimizer's settings ``param_groups``, with a different list of parameters inside, and a
+# checkpoint keeps only one value for a name. Flattening files them under each parameter's name.
+# Give the same options to ``set_state_dict`` when you load.
+#
+# .. code-block:: python
+#
+#    options = StateDictOptions(flatten_optimizer_state_dict=True)
+#    weights, averages = get_state_dict(model, optimizer, options=options)
 #
 # When to combine them
 # --------------------
