@@ -287,8 +287,8 @@ figures.show_curves(
 )
 
 # %%
-# Muon gives the larger part of the gain. Whitening alone ends a little ahead on CIFAR-10. It does
-# little for the generated shapes, and with another seed it can hurt: their finest detail is only
+# Muon gives the larger part of the gain. Whitening alone ends a little ahead on CIFAR-10. On the
+# generated shapes it does little or even hurts, depending on the seed: their finest detail is only
 # noise, which whitening amplifies, whereas a photograph's is edges. So measure a borrowed trick on
 # your own data. And this is one seed with untuned rates: enough to show a mechanism, too little to
 # rank optimizers.
