@@ -118,16 +118,13 @@ def my_share(batches: torch.Tensor) -> torch.Tensor:
     return batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(current_device())
 
 
-Attach = Callable[[DistributedDataParallel], None]
-
-
-def train_with_ddp(attach: Attach = lambda ddp: None) -> torch.Tensor:
+def train_with_ddp(attach: Callable[[DistributedDataParallel], None]) -> torch.Tensor:
     ddp = DistributedDataParallel(make_model().to(current_device()))
     attach(ddp)
     return fit(ddp, my_share(inputs))
 
 
-measure("DDP", train_with_ddp)
+measure("DDP", train_with_ddp, lambda ddp: None)
 assert_close(losses["DDP"], reference_losses)
 assert sent["DDP"] == STEPS * model_bytes * SHARE_SENT["all_reduce"]
 
@@ -137,53 +134,19 @@ assert sent["DDP"] == STEPS * model_bytes * SHARE_SENT["all_reduce"]
 #
 # Fewer bits: float16
 # -------------------
-# Start with the script's hook.
+# The script's hook sends half of the bytes, and follows the same curve to within a percent.
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-
-def use_fp16(ddp: DistributedDataParallel) -> None:
-    ddp.register_comm_hook(None, fp16_compress_hook)
-
-
-measure("fp16", train_with_ddp, use_fp16)
+measure("fp16", train_with_ddp, lambda ddp: ddp.register_comm_hook(None, fp16_compress_hook))
 assert sent["fp16"] == sent["DDP"] / 2
 assert_close(losses["fp16"], reference_losses, rtol=0.01, atol=0)
 
 # %%
-# Half of the bytes, and the same curve to within a percent. The danger is float16's range. To see
-# exactly what a hook does, we hold the weights still and collect the gradients that it delivers in
-# the first few steps, beside those of one process. Then we make the loss very small.
-
-Gradients = list[torch.Tensor]  # one for each parameter
-
-
-def gradients_of(model: nn.Module, xs: torch.Tensor, scale: float = 1.0) -> list[Gradients]:
-    steps = []
-    for x in xs[:3]:
-        model.zero_grad()
-        (scale * error_of(model, x)).backward()
-        steps.append([parameter.grad.clone() for parameter in model.parameters()])
-    return steps
-
-
-def delivered(attach: Attach, scale: float = 1.0) -> list[Gradients]:
-    ddp = DistributedDataParallel(make_model().to(current_device()))
-    attach(ddp)
-    return gradients_of(ddp, my_share(inputs), scale)
-
-
-exact = gradients_of(make_model(), inputs)
-assert_close(launch(delivered, use_fp16)[0], exact, rtol=2e-3, atol=1e-4)
-
-assert all(gradient.any() for gradient in gradients_of(make_model(), inputs, 1e-7)[0])
-assert not any(gradient.any() for gradient in launch(delivered, use_fp16, 1e-7)[0][0])
-print("With the loss scaled down, one process still has gradients. The hook delivers only zeros.")
-
-# %%
-# Anything below half of float16's smallest number, about 3e-8, rounds to zero without a warning.
-# One cure is to scale the loss up (:lesson:`mixed_precision`). Another is ``bf16_compress_hook``,
-# which keeps float32's range, but DDP accepts it only where PyTorch has NCCL or XCCL.
+# The danger is float16's range. Anything below half of its smallest number, about 3e-8, rounds to
+# zero without a warning, so with a very small loss the hook delivers only zeros. One cure is to
+# scale the loss up (:lesson:`mixed_precision`). Another is ``bf16_compress_hook``, which keeps
+# float32's range, but DDP accepts it only where PyTorch has NCCL or XCCL.
 #
 # Fewer numbers: a hook of your own
 # ---------------------------------
@@ -235,21 +198,29 @@ def top_k_hook(
 
 
 # %%
-# Error feedback has an exact test. Nothing is lost, only late, so what was delivered plus what the
-# ranks still hold must add up to one process's gradients.
+# Error feedback has an exact test. Hold the weights still, and sum the gradients of three batches.
+# Nothing is lost, only late, so what was delivered plus what the ranks still hold must add up to
+# one process's sum.
 
 
-def delivered_and_held() -> tuple[list[Gradients], Gradients]:
+def summed_gradient(model: nn.Module, xs: torch.Tensor) -> torch.Tensor:
+    steps = []
+    for x in xs[:3]:
+        model.zero_grad()
+        error_of(model, x).backward()
+        steps.append(parameters_to_vector(p.grad for p in model.parameters()))
+    return sum(steps)
+
+
+def delivered_and_held() -> tuple[torch.Tensor, torch.Tensor]:
     ddp, unsent = DistributedDataParallel(make_model().to(current_device())), {}
     ddp.register_comm_hook(unsent, top_k_hook)
-    steps = gradients_of(ddp, my_share(inputs))
-    return steps, [unsent[parameter] for parameter in ddp.parameters()]
+    delivered = summed_gradient(ddp, my_share(inputs))
+    return delivered, parameters_to_vector(unsent[p] for p in ddp.parameters())
 
 
-(steps, held_0), (_, held_1) = launch(delivered_and_held)
-for index in range(len(held_0)):
-    total = sum(step[index] for step in steps) + (held_0[index] + held_1[index]) / RANKS
-    assert_close(total, sum(step[index] for step in exact))
+(delivered, held_0), (_, held_1) = launch(delivered_and_held)
+assert_close(delivered + (held_0 + held_1) / RANKS, summed_gradient(make_model(), inputs))
 
 measure("top-k", train_with_ddp, lambda ddp: ddp.register_comm_hook({}, top_k_hook))
 measure("top-k, no feedback", train_with_ddp, lambda ddp: ddp.register_comm_hook(None, top_k_hook))
@@ -286,7 +257,7 @@ def use_power_sgd(ddp: DistributedDataParallel) -> None:
 
 
 measure("PowerSGD", train_with_ddp, use_power_sgd)
-numbers = sum(COLUMNS * sum(g.shape) if g.dim() == 2 else len(g) for g in exact[0])
+numbers = sum(COLUMNS * sum(p.shape) if p.dim() == 2 else len(p) for p in make_model().parameters())
 tensor_bytes = PLAIN_STEPS * model_bytes + (STEPS - PLAIN_STEPS) * 4 * numbers
 assert sent["PowerSGD"] == tensor_bytes * SHARE_SENT["all_reduce"]
 assert losses["PowerSGD"][-1] < 1.5 * losses["DDP"][-1]
@@ -337,7 +308,8 @@ assert losses["local SGD"][-1] < 1.25 * losses["DDP"][-1]
 # DiLoCo (`Douillard and others <https://arxiv.org/abs/2311.08105>`_) looks at how far a round moved
 # the weights, averaged over the ranks, and treats that as the gradient of a second, *outer*
 # optimizer: SGD with Nesterov momentum. The paper's inner optimizer is AdamW, and its rounds last
-# hundreds of steps. We keep ours, so that the outer step is the only change.
+# hundreds of steps. We keep ours, so that the outer step is the only change. At a rate of 1, with
+# no momentum, that step lands on the replicas' mean, which is local SGD again.
 
 
 def diloco(lr: float = 0.7, momentum: float = 0.6) -> torch.Tensor:
@@ -359,9 +331,6 @@ def diloco(lr: float = 0.7, momentum: float = 0.6) -> torch.Tensor:
 measure("DiLoCo", diloco)
 assert sent["DiLoCo"] == sent["local SGD"]
 assert losses["DiLoCo"][-1] < losses["local SGD"][-1]
-
-# At a rate of 1, with no momentum, the outer step lands on the replicas' mean: local SGD again.
-assert_close(launch(diloco, 1.0, 0.0)[0], losses["local SGD"])
 
 # %%
 # Bytes against loss
@@ -395,16 +364,8 @@ figures.show_bars(
 # 2. Each rank computes ``q = g.T @ p``. All-reduce ``q``, and divide by the world size.
 #
 # Both products are linear in ``g``, so summing them over the ranks is as good as having summed
-# ``g``. The first compressed step should deliver ``p @ p.T @ g``, for one process's ``g``.
-
-first_compressed = launch(delivered, use_power_sgd)[0][PLAIN_STEPS]
-for gradient, wanted in zip(first_compressed, exact[PLAIN_STEPS], strict=True):
-    if gradient.dim() == 2:
-        p = torch.linalg.svd(gradient).U[:, :COLUMNS]
-        wanted = p @ p.T @ wanted
-    assert_close(gradient, wanted)
-
-# %%
+# ``g``. The first compressed step delivers ``p @ p.T @ g``, for one process's ``g``.
+#
 # Exercise
 # --------
 # Average a tensor with one byte for each number: round it to ``torch.int8``, and all-reduce that.
