@@ -228,12 +228,7 @@ figures.show_timeline(
 # We guessed the order of the gradients. By default DDP watches instead: it sends its first step as
 # a single bucket, notes the order in which rank 0's gradients arrived, and builds the buckets from
 # that. So never profile the first step.
-
-calls = [len(timelines["DDP"].collectives(rank=0, during=f"step {step}")) for step in (1, 2, 3)]
-assert calls == [1, 3, 3]
-print("DDP's all-reduces in each step:", calls)
-
-# %%
+#
 # Why buckets wait their turn
 # ---------------------------
 # It is tempting to drop the ``break``, and send whatever is ready. But collectives have no names:
@@ -337,26 +332,10 @@ print(message.partition(". ")[0])
 # If a parameter is never used, delete it, or freeze it before you wrap the model. If its use
 # depends on the data, pass ``find_unused_parameters=True``. After each forward pass DDP then walks
 # the autograd graph back from the outputs, and marks the parameters that it doesn't reach as ready.
-
-
-def find_unused(routes: list[str]) -> Gradients:
-    ddp = DistributedDataParallel(Branches().to(current_device()), find_unused_parameters=True)
-    with span("step"):
-        ddp(my_share(samples)[0], routes[dist.get_rank()]).backward()
-    return ddp.module.gradients()
-
-
-with record() as timeline:
-    assert_close(launch(find_unused, routes), [expected] * 2)
-flags, bucket = sorted(call.bytes for call in timeline.collectives(rank=0, during="step"))
-assert bucket == sum(parameter.nbytes for parameter in trainable(Branches()))
-assert flags == len(trainable(Branches())) * torch.int32.itemsize
-print(f"One process's gradients, from a bucket of {bucket} bytes and {flags} bytes of flags.")
-
-# %%
-# The bucket kept its full size: by default, skipping a layer saves no communication. The second
-# all-reduce counts the ranks that used each parameter, which is how DDP knows to leave ``c`` at
-# ``None``. The walk and that call are paid in every step, so leave the option off if you can.
+# A second all-reduce, of one integer for each parameter, counts the ranks that used it, which is
+# how DDP knows to leave ``c`` at ``None``. The buckets keep their full size: by default, skipping a
+# layer saves no communication. The walk and the extra call are paid in every step, so leave the
+# option off if you can.
 #
 # So DDP sends as many bytes as our script, in fewer calls and sooner. Next,
 # :lesson:`less_communication` is for when the bytes themselves are the problem.
@@ -366,26 +345,9 @@ print(f"One process's gradients, from a bucket of {bucket} bytes and {flags} byt
 # A *buffer* is a tensor in the model's state that is not a parameter, such as BatchNorm's running
 # mean. Each rank updates its own, so averaging gradients doesn't keep buffers equal. DDP broadcasts
 # rank 0's at the start of a forward pass, unless you pass ``forward_sync_buffers=False`` (formerly
-# ``broadcast_buffers``). Predict: whose samples are in rank 1's running mean after three steps?
-
-
-def running_mean(sync: bool) -> Tensor:
-    ddp = DistributedDataParallel(nn.BatchNorm1d(4).to(current_device()), forward_sync_buffers=sync)
-    for x in my_share(samples):
-        ddp(x).sum().backward()
-    return ddp.module.running_mean
-
-
-for sync, seen in [(True, [[0, 0, 0], [0, 0, 1]]), (False, [[0, 0, 0], [1, 1, 1]])]:
-    for mean, owners in zip(launch(running_mean, sync), seen, strict=True):
-        norm = nn.BatchNorm1d(4)
-        for batch, owner in zip(samples, owners, strict=True):
-            norm(batch.chunk(2)[owner])
-        assert_close(mean, norm.running_mean)
-    print(f"sync={sync}: rank 1's mean has, step by step, the samples of ranks {owners}")
-
-# %%
-# Buffers are overwritten, not averaged: rank 0's never see another rank's data.
+# ``broadcast_buffers``).
+#
+# So buffers are overwritten, not averaged: rank 0's never see another rank's data.
 # :lesson:`silent_bugs` shows how to take statistics over all ranks. The broadcast also makes a
 # forward pass through DDP a collective, which every rank must run. DDP leaves it out when the
 # previous forward pass was under ``no_grad()`` or ``no_sync()``.
