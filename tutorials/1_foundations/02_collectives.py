@@ -33,8 +33,7 @@ output = examples.show_run("torchrun --standalone --nproc-per-node 3 five_collec
 # functions on three ranks, asserts that it gives just that, and draws it. A value keeps the colour
 # of the rank that it came from, and a new value is grey.
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -48,19 +47,18 @@ script = examples.load("five_collectives.py")
 rows = list(torch.tensor([[11.0, 12, 13], [21, 22, 23], [31, 32, 33]]))
 
 
-def mine(xs: list[Any]) -> Any:
-    x = xs[dist.get_rank()]
-    return None if x is None else x.to(current_device(), copy=True)
+def mine(xs: Sequence[Tensor]) -> Tensor:
+    return xs[dist.get_rank()].to(current_device(), copy=True)
 
 
-def demonstrate(operation: Callable[..., Any], before: Any, expected: Any, title: str) -> None:
+def demonstrate(operation: Callable, before: Sequence, expected: Sequence, title: str) -> None:
     after = launch(lambda: operation(mine(before)), world_size=N)
     assert_close(after, expected)
 
     fig, ax = figures.subplots(figsize=(3.8, 1.8))
     figures.draw_placement(ax, before, after)
     ax.set_title(title, size=10)
-    held = [["nothing" if x is None else x.int().tolist() for x in xs] for xs in (before, after)]
+    held = [[x.int().tolist() for x in xs] for xs in (before, after)]
     changes = [f"Rank {r}: {held[0][r]} before, {held[1][r]} after." for r in range(N)]
     figures.show(fig, alt=" ".join([f"{title}.", *changes]))
 
@@ -121,86 +119,27 @@ print("On every rank:", sums[0].tolist())
 # (:lesson:`ring_all_reduce`). And between them each rank holds just one shard, so work done there
 # is divided among the ranks: :lesson:`zero_from_scratch` uses that for the optimizer's step.
 #
-# To one rank, and from one rank
-# ------------------------------
-# Like broadcast, three more collectives single out one rank, the *root*, which every rank names as
-# ``src`` (source) or ``dst`` (destination).
+# The other calls
+# ---------------
+# The :doc:`cheat sheet </cheat_sheet>` has an example of each of these. Like broadcast, three more
+# collectives single out one rank, the *root*, which every rank names as ``src`` (source) or ``dst``
+# (destination):
 #
-# **Reduce** leaves the sum on the root alone, which is enough for a number that only the root logs.
-# The other ranks' tensors may be used as scratch space, so don't read them afterwards.
-
-
-def reduce(x: Tensor) -> Tensor | None:
-    dist.reduce(x, dst=0)
-    return x if dist.get_rank() == 0 else None
-
-
-demonstrate(reduce, rows, [total, None, None], "Reduce: only rank 0 gets the sum")
-
-# %%
-# **Scatter** deals the root's pieces out, one to each rank.
-
-
-def scatter(x: Tensor | None) -> Tensor:
-    piece = torch.empty(1, device=current_device())
-    dist.scatter(piece, None if x is None else list(x.chunk(N)), src=0)
-    return piece
-
-
-demonstrate(scatter, [rows[0], None, None], rows[0].chunk(N), "Scatter: each rank gets one piece")
-
-# %%
-# **Gather** is the reverse: the root collects a piece from each rank, in rank order.
-
-
-def gather(x: Tensor) -> Tensor | None:
-    slots = [torch.empty_like(x) for _ in range(N)] if dist.get_rank() == 0 else None
-    dist.gather(x, slots, dst=0)
-    return None if slots is None else torch.cat(slots)
-
-
-demonstrate(gather, pieces, [whole, None, None], "Gather: rank 0 gets every piece")
-
-# %%
-# **Barrier** moves no data, so it has no picture. No rank gets past it until all have reached it,
-# which matters when they share something outside PyTorch: a folder, or the terminal in which the
-# script's ranks took turns.
+# - ``reduce`` leaves the sum on the root alone, which is enough for a number that only the root
+#   logs. The other ranks' tensors may be used as scratch space, so don't read them afterwards.
+# - ``scatter`` deals the root's pieces out, one to each rank.
+# - ``gather`` is the reverse: the root collects a piece from each rank, in rank order.
 #
-# Between two ranks
-# -----------------
-# **Send** and **receive** are *point-to-point* operations, not collectives: only the two ranks
-# concerned call anything.
-
-
-def send_0_to_2(x: Tensor) -> Tensor:
-    if dist.get_rank() == 0:
-        dist.send(x, dst=2)
-    elif dist.get_rank() == 2:
-        dist.recv(x, src=0)
-    return x
-
-
-demonstrate(send_0_to_2, rows, [rows[0], rows[1], rows[0]], "Send and receive: from rank 0 to 2")
-
-# %%
-# ``send`` may wait until the other rank receives. So if every rank sends to its neighbour first and
-# receives second, all can wait for ever. ``isend`` and ``irecv`` only start the transfer, and
-# return a *handle*, whose ``wait()`` you call when you need it to be finished.
-# ``batch_isend_irecv`` starts several together, so that their order can't cause a hang.
-
-
-def pass_to_next(x: Tensor) -> Tensor:
-    rank, received = dist.get_rank(), torch.empty_like(x)
-    send = dist.P2POp(dist.isend, x, (rank + 1) % N)
-    receive = dist.P2POp(dist.irecv, received, (rank - 1) % N)
-    for handle in dist.batch_isend_irecv([send, receive]):
-        handle.wait()
-    return received
-
-
-demonstrate(pass_to_next, rows, [rows[2], rows[0], rows[1]], "A ring: each rank sends to the next")
-
-# %%
+# ``barrier`` moves no data. No rank gets past it until all have reached it, which matters when they
+# share something outside PyTorch: a folder, or the terminal in which the script's ranks took turns.
+#
+# ``send`` and ``recv`` are *point-to-point* operations, not collectives: only the two ranks
+# concerned call anything. ``send`` may wait until the other rank receives. So if every rank sends
+# to its neighbour first and receives second, all can wait for ever. ``isend`` and ``irecv`` only
+# start the transfer, and return a *handle*, whose ``wait()`` you call when you need it to be
+# finished. ``batch_isend_irecv`` starts several together, so that their order can't cause a hang.
+# :lesson:`ring_all_reduce` is built on it.
+#
 # Mistakes that raise no error
 # ----------------------------
 # Every call so far wrote its result into a tensor that we passed in. This attempt to log the total
@@ -224,21 +163,9 @@ print(f"returned: {returned}, loss: {loss}")
 # keep.
 #
 # Another mistake is to make the list for an all-gather as ``[tensor] * N``. That holds one
-# tensor ``N`` times, so the pieces overwrite each other. ``launch`` refuses such a list, unless
-# ``explain=False`` leaves PyTorch to itself.
-
-
-def all_gather_into_one_slot() -> list[float]:
-    slots = [torch.zeros(1, device=current_device())] * N
-    dist.all_gather(slots, mine(pieces))
-    return torch.cat(slots).tolist()
-
-
-overwritten = launch(all_gather_into_one_slot, world_size=N, explain=False)[0]
-assert len(set(overwritten)) == 1
-print(f"No error, and {overwritten} in place of {whole.tolist()}")
-
-# %%
+# tensor ``N`` times, so the pieces overwrite each other. PyTorch raises no error, but ``launch``
+# refuses such a list.
+#
 # Starting now, waiting later
 # ---------------------------
 # With ``async_op=True``, a collective returns a handle too. The backend carries on in the
@@ -274,34 +201,16 @@ print(f"Finished when the call returned: {finished_at_once}. After wait(): {resu
 #
 # In depth: which collectives carry gradients?
 # --------------------------------------------
-# None of those above. Let each rank's loss be ``rank + 1`` times the sum of the all-reduced row.
-# Each input reaches all three losses, so the gradient of their total is 1 + 2 + 3 for each element.
-
-import warnings
-
-
-def plain_gradient() -> Tensor:
-    x = mine(rows).requires_grad_()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        ((dist.get_rank() + 1) * script.all_reduce(x.clone()).sum()).backward()
-    assert any("an autograd kernel was not registered" in str(w.message) for w in caught)
-    return x.grad
-
-
-for rank, gradient in enumerate(launch(plain_gradient, world_size=N)):
-    assert gradient.tolist() == [rank + 1] * N
-    print(f"rank {rank}: {gradient.tolist()}")
-
-# %%
-# Each rank got the gradient of its own loss only, as if the all-reduce weren't there, and the only
-# sign was the warning that we caught. The right gradient needs the other ranks' losses, so the
+# None of those above. With ``dist.all_reduce`` between the weights and the loss, each rank gets the
+# gradient of its own loss only, as if the call weren't there. The only sign is a warning that "an
+# autograd kernel was not registered". But each rank's input reaches every rank's loss, so the
 # backward pass must communicate too.
 #
 # PyTorch's *functional collectives* do that. They return a new tensor, and autograd follows them.
 # Their module's name is still private, but the older ``torch.distributed.nn.functional`` is
-# deprecated in its favour. We check four of them against autograd in one process. PyTorch's
-# ``CommDebugMode``, which counts the collectives called inside it, shows what each backward pass
-# does.
+# deprecated in its favour. We give each rank a different loss, and check four of them against
+# autograd in one process. PyTorch's ``CommDebugMode``, which counts the collectives called inside
+# it, shows what each backward pass does.
 
 import torch.distributed._functional_collectives as functional
 from torch.distributed.tensor.debug import CommDebugMode
@@ -346,8 +255,7 @@ for name, ys, backward in [
 # and all-to-all are their own. You need this only when a collective lies between the weights and
 # the loss. For metrics, and for gradients that are already computed, use the plain ones.
 #
-# The :doc:`cheat sheet </cheat_sheet>` has every call and rule of this lesson on one page. Next,
-# :lesson:`object_collectives` moves things that aren't tensors.
+# Next, :lesson:`object_collectives` moves things that aren't tensors.
 #
 # Exercise
 # --------
