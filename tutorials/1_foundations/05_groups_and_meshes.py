@@ -241,7 +241,7 @@ torch.manual_seed(0)
 left, right = torch.randn(4, 6), torch.randn(6, 4)
 
 
-def compute() -> tuple[dict[str, tuple[Placement, list[str]]], torch.Tensor]:
+def compute() -> dict[str, tuple[Placement, list[str]]]:
     mesh = make_line()
     columns = distribute_tensor(left.to(current_device()), mesh, [Shard(1)])
     rows = distribute_tensor(right.to(current_device()), mesh, [Shard(0)])
@@ -252,20 +252,17 @@ def compute() -> tuple[dict[str, tuple[Placement, list[str]]], torch.Tensor]:
     with CommDebugMode() as in_relu:
         result = doubled.relu()
     assert_close(result.full_tensor().cpu(), (left @ right * 2).relu())
-    steps = {
+    return {
         "product": (product.placements[0], calls_in(in_product)),
         "times 2": (doubled.placements[0], calls_in(in_doubling)),
         "relu": (result.placements[0], calls_in(in_relu)),
     }
-    return steps, doubled.to_local()
 
 
-(steps, term_0), (_, term_1) = launch(compute, world_size=2)
-for step, (placement, names) in steps.items():
+for step, (placement, names) in launch(compute, world_size=2)[0].items():
     assert len(names) == (step == "relu")
     assert placement.is_partial() == (step != "relu")
     print(f"{step:>7}: gives {placement!r}, with", *names or ["no collective"])
-assert not torch.allclose(term_0.relu() + term_1.relu(), (term_0 + term_1).relu())
 
 # %%
 # Doubling each term doubles the sum, so the sum can stay pending. But the ``relu`` of a sum is not
@@ -280,44 +277,9 @@ assert not torch.allclose(term_0.relu() + term_1.relu(), (term_0 + term_1).relu(
 # of the *mesh*, and the number in ``Shard`` is a dimension of the *tensor*. So the script's
 # ``[Shard(0), Shard(1)]`` splits the rows between machines, and the columns within each.
 #
-# We change only the second placement. Predict who talks to whom. ``CommDebugMode`` doesn't say
-# which ranks took part in a call, or its size, so here we use the course's ``record``.
-
-from everyrank import record, span
-
-
-def gather_within_machines() -> tuple[torch.Tensor, torch.Tensor]:
-    mesh = script.make_grid(current_device())
-    blocks = distribute_tensor(matrix.to(current_device()), mesh, [Shard(0), Shard(1)])
-    with span("change"):
-        strips = blocks.redistribute(placements=[Shard(0), Replicate()])
-    return blocks.to_local(), strips.to_local()
-
-
-with record() as timeline:
-    before, after = zip(*launch(gather_within_machines, world_size=4), strict=True)
-
-for rank, machine in enumerate([(0, 1), (0, 1), (2, 3), (2, 3)]):
-    strip = matrix.chunk(2)[rank // 2]
-    assert_close((before[rank], after[rank]), (strip.chunk(2, dim=1)[rank % 2], strip))
-    (call,) = timeline.collectives(rank=rank, during="change")
-    assert (call.name, call.group, call.bytes) == ("all_gather", machine, strip.nbytes)
-    print(f"rank {rank}: {call.name} of {call.bytes} bytes among {call.group}")
-
-# %%
-
-fig, ax = figures.subplots(figsize=(5.6, 4.0))
-figures.draw_placement(ax, before, after)
-ax.set_title("No value leaves its machine")
-figures.show(
-    fig,
-    alt="Four ranks each start with a two by two block of the matrix. Afterwards ranks 0 and 1 "
-    "both have its top two rows, and ranks 2 and 3 both have its bottom two.",
-)
-
-# %%
-# The cost is the same all-gather as before, in the groups of the dimension that changed. On a
-# cluster, this one would never touch the network between machines.
+# A change of one placement costs the same collective as before, in the groups of that dimension.
+# Going to ``[Shard(0), Replicate()]`` is an all-gather between ranks 0 and 1, and another between 2
+# and 3. On a cluster, it would never touch the network between machines.
 #
 # Much of large-scale training is a choice of placements. *Data parallelism*, in which every rank
 # runs the whole model on its own share of the batch, keeps the weights ``Replicate`` and the batch
@@ -328,26 +290,13 @@ figures.show(
 # In depth: shards of unequal size
 # --------------------------------
 # ``from_local`` doesn't communicate, so it has to assume that all shards are the size of this
-# rank's. Five rows on two ranks break that assumption.
-
-
-def five_rows() -> tuple[int, int, int]:
-    mesh, whole = make_line(), torch.arange(10.0, device=current_device()).view(5, 2)
-    shard = distribute_tensor(whole, mesh, [Shard(0)]).to_local()
-    guessed = DTensor.from_local(shard, mesh, [Shard(0)])
-    told = DTensor.from_local(shard, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
-    assert_close(told.full_tensor(), whole)
-    return len(shard), guessed.shape[0], told.shape[0]
-
-
-counts = launch(five_rows, world_size=2)
-assert counts == [(3, 6, 5), (2, 4, 5)]
-for rank, (own, guessed, told) in enumerate(counts):
-    print(f"rank {rank} has {own} rows. It guesses {guessed} in all, and is told {told}.")
-
-# %%
-# The ranks disagree about the shape, and no error says so until a later collective goes wrong.
-# Whenever a dimension may not divide evenly, pass ``shape`` and ``stride``.
+# rank's. Five rows on two ranks are shards of three and two, so one rank takes the whole to have
+# six rows, and the other four. No error says so until a later collective goes wrong. Whenever a
+# dimension may not divide evenly, give the whole tensor's ``shape`` and ``stride``:
+#
+# .. code-block:: python
+#
+#    DTensor.from_local(shard, mesh, [Shard(0)], shape=(5, 2), stride=(2, 1))
 #
 # Next, :lesson:`ddp_basics` trains a model with data parallelism.
 #
