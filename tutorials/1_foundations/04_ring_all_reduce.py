@@ -212,36 +212,29 @@ figures.show_bars(
 sizes = 4 ** np.arange(4, 13)  # In bytes, from 256 to 16 MiB.
 
 
-def best_seconds(operation: Callable[[torch.Tensor], object], repeats: int) -> np.ndarray:
-    trials = torch.zeros(len(sizes), repeats)
-    for row, size in zip(trials, sizes, strict=True):
-        x = torch.zeros(size // 4, device=current_device())
-        for trial in range(repeats):
-            dist.barrier()
-            began = time.perf_counter()
-            operation(x)
-            x[0].item()  # An accelerator runs behind Python. Reading a value waits for it.
-            row[trial] = time.perf_counter() - began
-    slowest_rank = trials.to(current_device())
-    dist.all_reduce(slowest_rank, dist.ReduceOp.MAX)
-    return slowest_rank.amin(dim=1).cpu().numpy()
-
-
-# %%
-# ``explain=False`` stops ``launch`` from inspecting every call, which adds latency. The fit is a
-# straight line, weighted so that an error of 10% counts the same for any size of message.
-
-
-def there_and_back(x: torch.Tensor) -> None:
+def there_and_back(size: int) -> float:
+    x = torch.zeros(size // 4, device=current_device())
+    dist.barrier()
+    began = time.perf_counter()
     if dist.get_rank() == 0:
         dist.send(x, dst=1)
         dist.recv(x, src=1)
     else:
         dist.recv(x, src=0)
         dist.send(x, dst=0)
+    x[0].item()  # An accelerator runs behind Python. Reading a value waits for it.
+    return time.perf_counter() - began
 
 
-one_way = launch(best_seconds, there_and_back, 10, world_size=2, explain=False)[0] / 2
+def best_seconds() -> list[float]:
+    return [min(there_and_back(size) for _ in range(10)) for size in sizes]
+
+
+# %%
+# ``explain=False`` stops ``launch`` from inspecting every call, which adds latency. The fit is a
+# straight line, weighted so that an error of 10% counts the same for any size of message.
+
+one_way = np.array(launch(best_seconds, world_size=2, explain=False)[0]) / 2
 seconds_per_byte, alpha = np.polyfit(sizes, one_way, deg=1, w=1 / one_way)
 beta = 1 / seconds_per_byte
 
@@ -293,72 +286,27 @@ for label, size, winner in [("4 kB", 4e3, "tree"), ("1 GB", 1e9, "ring")]:
 # small vectors and the ring for large ones. NCCL has both, among others, and chooses for each call.
 # Its trees also send in chunks, so they handle large vectors much better than ours.
 #
+# On one machine's CPU, the ring may do no better than the naive version. The prediction leaves out
+# the additions, and gives each rank its own link. CPU ranks share a few cores and one memory, so
+# what counts is the *total* of bytes, which is the same for all three.
+#
+# Each algorithm also adds in its own order, and addition rounds. The ranks of one run agree
+# exactly, because each sum is computed once and then copied. But expect the last digits to move
+# when you change the backend or the number of ranks.
+#
 # In depth: bus bandwidth
 # -----------------------
 # Is an all-reduce as fast as its links allow? Its size over its time, the *algorithm bandwidth*,
-# can't tell you: that falls as ranks are added, even on perfect links. *Bus bandwidth*, which
-# NVIDIA's `nccl-tests <https://github.com/NVIDIA/nccl-tests/blob/master/doc/PERFORMANCE.md>`_
-# report, counts what a rank of a ring sends, whichever algorithm ran, so you can compare it with
-# the speed of a link. It can exceed that speed where the network's switches do some of the adding.
-
-
-def bus_bandwidth(N: int, S: float, seconds: float) -> float:
-    """In GB/s."""
-    return 2 * (N - 1) / N * S / seconds / 1e9
-
-
-for N in (2, 8, 1024):
-    ideal = predicted_seconds(N, 1e9, alpha=0, beta=25e9)["ring"]
-    bus = bus_bandwidth(N, 1e9, ideal)
-    assert math.isclose(bus, 25)
-    print(f"{N:>4} ranks on perfect links: algorithm {1 / ideal:.1f}, bus {bus:.1f} GB/s")
-
-# %%
-# Now for four real ranks, beside what our fitted latency and bandwidth predict for a ring.
-
-
-def time_algorithms() -> dict[str, np.ndarray]:
-    return {name: best_seconds(all_reduce, 3) for name, all_reduce in algorithms.items()}
-
-
-times = launch(time_algorithms, world_size=4, explain=False)[0]
-times["ring, predicted"] = predicted_seconds(4, sizes, alpha, beta)["ring"]
-figures.show_curves(
-    {name: (sizes, bus_bandwidth(4, sizes, seconds)) for name, seconds in times.items()},
-    reference="ring, predicted",
-    xscale="log",
-    xlabel="vector size (bytes)",
-    ylabel="bus bandwidth (GB/s)",
-    title="Only a large all-reduce makes use of the links",
-    alt="Bus bandwidth against vector size on four ranks, for our three algorithms, PyTorch's, and "
-    "the ring as predicted. All are near zero for small vectors and rise for large ones.",
-)
-
-# %%
-# On one machine's CPU, expect the ring to fall short of the prediction, and perhaps to do no better
-# than the naive version. The prediction leaves out the additions, and gives each rank its own link.
-# Here the ranks share a few cores and one memory, so what counts is the *total* of bytes, which is
-# the same for all three. Balance pays where the links are separate, as between accelerators.
+# can't tell you: on perfect links of 25 GB/s, that falls from 25 with two ranks to 12.5 with a
+# thousand. *Bus bandwidth*, which NVIDIA's `nccl-tests
+# <https://github.com/NVIDIA/nccl-tests/blob/master/doc/PERFORMANCE.md>`_ report, multiplies it by
+# :math:`2(N-1)/N`. That counts what a rank of a ring sends, whichever algorithm ran, so you can
+# compare it with the speed of a link. It can exceed that speed where the network's switches do some
+# of the adding.
 #
-# On a new cluster, draw this curve before you train. If it levels off far below the speed of the
-# links, look for the slow one: every chunk crosses nearly every link of a ring twice, so the
-# slowest sets the pace.
-#
-# In depth: the same sum, but not the same bits
-# ---------------------------------------------
-# We compared the sums with ``assert_close``, because each algorithm adds in its own order, and
-# addition rounds. Here the exact sum is 2, but ``float32`` loses a 1 that is added to 100 million.
-
-awkward = torch.tensor([[1e8], [1.0], [-1e8], [1.0]]).repeat(1, 4)
-results = launch(run_each, awkward, world_size=4)
-for name in ours:
-    assert all(torch.equal(sums[name], results[0][name]) for sums in results)
-    print(f"{name:>5}: {results[0][name].tolist()}")
-assert not torch.equal(results[0]["naive"], results[0]["tree"])
-
-# %%
-# Within one algorithm the ranks agree exactly, because each sum is computed once and then copied.
-# But expect the last digits to move when you change the backend or the number of ranks.
+# On a new cluster, measure it for growing vectors before you train. If it levels off far below the
+# speed of the links, look for the slow one: every chunk crosses nearly every link of a ring twice,
+# so the slowest sets the pace.
 #
 # Next, :lesson:`groups_and_meshes` runs collectives among only some ranks.
 #
