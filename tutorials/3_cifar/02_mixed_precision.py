@@ -61,7 +61,14 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
 # forward and backward passes use 16 bits. Inside ``torch.autocast``, matrix products and
 # convolutions cast their inputs down, while delicate operations such as losses cast theirs up.
 # Call ``backward()`` outside it: each operation's gradient reuses the format of its forward pass.
-# From here on we use a smaller model, to look inside it.
+#
+# Underflow
+# ---------
+# A weight's gradient is float32, so it is tempting to think that it is safe. But it was *computed*
+# in float16, and converted afterwards. This matters when gradients are small, and a mean over a
+# large batch makes them small: a language model's step averages over millions of tokens. We take a
+# smaller model, treat its samples as part of such a batch, and look at the gradient that reaches
+# the hidden layer.
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -69,8 +76,8 @@ from torch.nn.functional import cross_entropy
 from everyrank import check, current_device, figures, launch, record
 
 torch.manual_seed(0)
-inputs = torch.randn(40, 64, 16)  # (steps, batch, features)
-labels = (inputs @ torch.randn(16, 10)).argmax(dim=2)  # (steps, batch)
+inputs = torch.randn(64, 16)  # (batch, features)
+labels = (inputs @ torch.randn(16, 10)).argmax(dim=1)
 
 
 def make_model() -> nn.Sequential:
@@ -78,33 +85,14 @@ def make_model() -> nn.Sequential:
     return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 10))
 
 
-model = make_model()
-with torch.autocast("cpu", torch.float16):
-    logits = model(inputs[0])
-    loss = cross_entropy(logits, labels[0])
-loss.backward()
-
-first = model[0].weight
-assert logits.dtype == torch.float16
-assert first.dtype == loss.dtype == first.grad.dtype == torch.float32
-print(f"weight {first.dtype}, logits {logits.dtype}, loss {loss.dtype}, grad {first.grad.dtype}")
-
-# %%
-# Underflow
-# ---------
-# The gradient is float32, so it is tempting to think that it is safe. But it was *computed* in
-# float16, and converted afterwards. This matters when gradients are small, and a mean over a large
-# batch makes them small: a language model's step averages over millions of tokens. We treat our
-# samples as part of such a batch, and look at the gradient that reaches the hidden layer.
-
 SHARE = 64 / 2**22  # Our 64 samples, in a batch of about four million.
 
 
 def hidden_gradient(dtype: torch.dtype, scale: float = 1.0) -> Tensor:
     model = make_model()
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        hidden = model[:2](inputs[0])
-        loss = cross_entropy(model[2](hidden), labels[0]) * SHARE
+        hidden = model[:2](inputs)
+        loss = cross_entropy(model[2](hidden), labels) * SHARE
     (gradient,) = torch.autograd.grad(loss * scale, hidden)
     return gradient.float().flatten() / scale
 
@@ -154,63 +142,24 @@ figures.show_curves(
 # Any scale on the flat part of that curve will do, but the flat part moves as the gradients do, and
 # only its upper end shows itself, by an overflow. So ``GradScaler`` stays just below it.
 # ``step`` unscales the gradients, and skips the update unless all are finite. ``update`` halves the
-# scale after a skip, and doubles it after 2,000 good steps. We wait only three, to see it happen.
-
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parameters_to_vector
-
-
-def my_share(batches: Tensor) -> Tensor:
-    return batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(current_device())
-
-
-def loss_in_float16(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, torch.float16):
-        return cross_entropy(model(x), y)
-
-
-def train() -> tuple[Tensor, Tensor]:
-    ddp = DistributedDataParallel(make_model().to(current_device()))
-    optimizer = torch.optim.SGD(ddp.parameters(), lr=0.5)
-    scaler = torch.amp.GradScaler(current_device().type, growth_interval=3)
-    scales, weights = [scaler.get_scale()], [parameters_to_vector(ddp.parameters()).detach()]
-    for x, y in zip(my_share(inputs), my_share(labels), strict=True):
-        optimizer.zero_grad()
-        scaler.scale(loss_in_float16(ddp, x, y)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        scales.append(scaler.get_scale())
-        weights.append(parameters_to_vector(ddp.parameters()).detach())
-    return torch.tensor(scales), torch.stack(weights)
-
-
-(scales, weights), rank_1 = launch(train)
-assert_close(rank_1, (scales, weights))
-skipped = (weights.diff(dim=0) == 0).all(dim=1)
-assert skipped.any() and torch.equal(skipped, scales[1:] == scales[:-1] / 2)
-
-# %%
-
-figures.show_curves(
-    {"both ranks": scales.log2()},
-    xlabel="step",
-    ylabel="loss scale (power of two)",
-    yticks=scales.log2().unique(),
-    title="The scale climbs until it overflows; each drop is a skipped step",
-    alt="Loss scale against step. It rises like a staircase, and drops by one stair after each "
-    "skipped step.",
-)
-
-# %%
+# scale after a skip, and doubles it after 2,000 good steps.
+#
 # A few skipped steps are the price of the search, and no cause for alarm. To clip gradients, call
 # ``scaler.unscale_(optimizer)`` first, or you clip the scaled ones. A checkpoint needs
 # ``scaler.state_dict()`` too.
 #
 # When only one rank overflows
 # ----------------------------
-# Each rank has its own data and its own scaler, and nothing above made the scalers talk. Why did
-# they agree? To find out, we plant one infinity in rank 1's gradient, in the very first element.
+# Each rank has its own data and its own scaler, and nothing in the script makes the scalers talk.
+# Do they agree? To find out, we plant one infinity in rank 1's gradient, in the very first element.
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parameters_to_vector
+
+
+def my_share(batch: Tensor) -> Tensor:
+    return batch.chunk(dist.get_world_size())[dist.get_rank()].to(current_device())
 
 
 def overflow_on_rank_1(gradient: Tensor) -> Tensor:
@@ -221,13 +170,10 @@ def overflow_on_rank_1(gradient: Tensor) -> Tensor:
 
 
 def bad_backward(model: nn.Module) -> torch.amp.GradScaler:
-    # Just before the layer runs, because FSDP2, below, assembles the weight only then.
-    def plant(layer: nn.Module, args: object) -> None:
-        layer.weight.register_hook(overflow_on_rank_1)
-
-    next(m for m in model.modules() if isinstance(m, nn.Linear)).register_forward_pre_hook(plant)
+    next(model.parameters()).register_hook(overflow_on_rank_1)
     scaler = torch.amp.GradScaler(current_device().type, init_scale=1024)
-    loss = loss_in_float16(model, my_share(inputs)[0], my_share(labels)[0])
+    with torch.autocast(current_device().type, torch.float16):
+        loss = cross_entropy(model(my_share(inputs)), my_share(labels))
     scaler.scale(loss).backward()
     return scaler
 
@@ -280,62 +226,30 @@ print("Sharded, by rank:", verdicts)
 # half did not. Worse, the scales now differ, so every later reduce-scatter adds gradients in
 # different units, and no rank divides by the right number. Nothing crashes.
 #
-# The fix is the ``agree`` branch: one more all-reduce, of a single flag. DeepSpeed reduces such a
-# flag in every float16 step when it shards. With ``fully_shard``, PyTorch's own sharding, known as
-# FSDP2 (:lesson:`fsdp`), gradients are ``DTensor`` objects that know they are shards, and the
-# ordinary ``GradScaler`` gets the flag reduced for it.
+# The fix is the ``agree`` branch: one more all-reduce, of a single flag.
 
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-
-def sharded_model(policy: MixedPrecisionPolicy) -> nn.Module:
-    model = make_model().to(current_device())
-    mesh = init_device_mesh(current_device().type, (dist.get_world_size(),))
-    fully_shard(model, mesh=mesh, mp_policy=policy)
-    return model
-
-
-def with_fsdp() -> str:
-    model = sharded_model(MixedPrecisionPolicy())
-    return try_to_step(bad_backward(model), list(model.parameters()))
-
-
-assert launch(with_shards, True) == launch(with_fsdp) == ["skipped", "skipped"]
-print("With the flag, and with FSDP2, both ranks skip.")
+verdicts = launch(with_shards, True)
+assert verdicts == ["skipped", "skipped"]
+print("Sharded, with the flag:", verdicts)
 
 # %%
-# You need such a flag wherever ranks own different parameters, as in :lesson:`mixture_of_experts`
-# and :lesson:`pipeline_parallel`.
+# DeepSpeed reduces such a flag in every float16 step when it shards. With ``fully_shard``,
+# PyTorch's own sharding, known as FSDP2 (:lesson:`fsdp`), gradients are ``DTensor`` objects that
+# know they are shards, and the ordinary ``GradScaler`` gets the flag reduced for it. You need such
+# a flag wherever ranks own different parameters, as in :lesson:`mixture_of_experts` and
+# :lesson:`pipeline_parallel`.
 #
 # In depth: the precision of the reduction
 # ----------------------------------------
 # Under DDP with autocast, gradients are float32, and so is their all-reduce: mixed precision saves
 # no traffic. FSDP2 can instead cast the weights themselves for the forward and backward passes,
-# with ``param_dtype``. Then the gradients are summed in that format too, unless you ask for
-# another with ``reduce_dtype``.
-
-
-def reduced_gradient(reduce_dtype: torch.dtype | None) -> Tensor:
-    model = sharded_model(MixedPrecisionPolicy(torch.bfloat16, reduce_dtype))
-    cross_entropy(model(my_share(inputs)[0]).float(), my_share(labels)[0]).backward()
-    return model[0].weight.grad.full_tensor()
-
-
-sent, reduced = [], []
-for reduce_dtype in (torch.float32, None):
-    with record() as timeline:
-        reduced.append(launch(reduced_gradient, reduce_dtype)[0])
-    sent.append(sum(event.bytes for event in timeline.collectives("reduce_scatter", rank=0)))
-    print(f"reduce_dtype={reduce_dtype}: {sent[-1]:,} bytes reduced")
-assert sent[0] == 2 * sent[1] > 0
-assert 0 < error(reduced[1], reduced[0]) < torch.finfo(torch.bfloat16).eps
-
-# %%
-# Half the bytes, for one more rounding. On two ranks that looks like a bargain. But a reduction
-# around a ring (:lesson:`ring_all_reduce`) adds one rank's gradient at a time and rounds after
-# each, and a large running sum swallows small terms just as our weight swallowed its updates. We
-# can replay those additions here, for more ranks than we could start.
+# with the ``param_dtype`` of its ``MixedPrecisionPolicy``. Then the gradients are summed in that
+# format too, at half the bytes, unless you ask for another with ``reduce_dtype``.
+#
+# On two ranks that costs one more rounding. But a reduction around a ring
+# (:lesson:`ring_all_reduce`) adds one rank's gradient at a time and rounds after each, and a large
+# running sum swallows small terms just as our weight swallowed its updates. We can replay those
+# additions here, for more ranks than we could start.
 
 torch.manual_seed(0)
 contributions = (1 + torch.randn(1024, 4096)).bfloat16()  # (ranks, elements): signal plus noise
@@ -354,7 +268,6 @@ assert drift[1024] > 10 * drift[2]
 # job, so a small test won't show it. Set ``reduce_dtype=torch.float32`` unless you have measured
 # that the network is your limit.
 #
-# In short: keep the weights in float32, prefer bfloat16, and in float16 let all ranks skip or none.
 # Next, :lesson:`zero_from_scratch` shards the optimizer, the gradients and the weights.
 #
 # Exercise
