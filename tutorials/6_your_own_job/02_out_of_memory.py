@@ -6,7 +6,7 @@ Your job survives its first step and runs out of memory in its second. You shard
 devices, and it still runs out. What is in there?
 
 Only the fullest moment of a step matters, and a cure helps only if it shrinks what is alive at that
-moment. You will find that moment with PyTorch's own instruments, and then measure four cures. If a
+moment. You will find that moment with PyTorch's own instruments, and then measure the cures. If a
 job has failed already, :doc:`/troubleshooting` goes from the moment of the error to its cause.
 """
 
@@ -83,17 +83,16 @@ class Model(nn.Module):
             return self.loss(self.head, hidden, y.flatten())
 
 
-def train(build: Callable[[], Model], micro_batches: int) -> torch.optim.Optimizer:
+def train(build: Callable[[], Model]) -> torch.optim.Optimizer:
     torch.manual_seed(0)
     model = build()
     # With the default eps, Adam magnifies the rounding errors of gradients near zero.
     optimizer = torch.optim.Adam(model.parameters(), eps=1e-5, fused=True)
-    for batch, labels in zip(inputs, targets, strict=True):
-        for x, y in zip(batch.chunk(micro_batches), labels.chunk(micro_batches), strict=True):
-            with record_function("forward"):
-                loss = model(x, y) / micro_batches
-            with record_function("backward"):
-                loss.backward()
+    for x, y in zip(inputs, targets, strict=True):
+        with record_function("forward"):
+            loss = model(x, y)
+        with record_function("backward"):
+            loss.backward()
         with record_function("optimizer"):
             optimizer.step()
             optimizer.zero_grad()
@@ -158,8 +157,8 @@ class Run(NamedTuple):
         return max(held.total() for held in self.held)
 
 
-def measure(build: Callable[[], Model], micro_batches: int = 1) -> Run:
-    optimizer, events = trace(partial(train, build, micro_batches))
+def measure(build: Callable[[], Model]) -> Run:
+    optimizer, events = trace(partial(train, build))
     averages = [optimizer.state[p]["exp_avg"] for p in optimizer.param_groups[0]["params"]]
     whole = [a.full_tensor() if isinstance(a, DTensor) else a for a in averages]
     return Run(history(events), nn.utils.parameters_to_vector(whole))
@@ -231,30 +230,27 @@ print(f"The first step peaks at {first_peak / MB:.0f} MB, which is 2W less than 
 # Weights, gradients and optimizer state  Sharding, with FSDP       Communication
 # ======================================  ========================  =============================
 #
-# **Accumulation** runs the batch as several *micro-batches*, and lets their gradients add up before
-# the optimizer's step. ``train`` does that already. Activations and logits shrink with the
-# micro-batch, down to one sequence. But from the second micro-batch on, the weights' gradients are
-# alive at the peak too.
+# **Accumulation** (:lesson:`batch_size`) runs the batch as several *micro-batches*. Activations and
+# logits shrink with the micro-batch, down to one sequence. But from the second micro-batch on, the
+# weights' gradients are alive at the peak too.
 #
 # **Activation checkpointing** keeps only each block's input, and runs the block again in the
 # backward pass: one vector for each token where there were 16. It does nothing for the logits,
 # which are in no block.
+#
+# **A chunked loss** is the cure for those. A token's loss needs only its own logits, so we take a
+# few tokens at a time through the output layer, ``head``, and the loss. The loop alone would still
+# save every chunk's log-probabilities for the backward pass: ``checkpoint`` is what lets them go.
 
 from torch.utils.checkpoint import checkpoint
+
+PIECES = 4
 
 
 def checkpointed(model: Model) -> Model:
     for block in model.body.blocks.values():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     return model
-
-
-# %%
-# **A chunked loss** is the cure for those. A token's loss needs only its own logits, so we take a
-# few tokens at a time through the output layer, ``head``, and the loss. The loop alone would still
-# save every chunk's log-probabilities for the backward pass: ``checkpoint`` is what lets them go.
-
-PIECES = 4  # micro-batches, or chunks
 
 
 def chunked_loss(head: nn.Module, hidden: Tensor, y: Tensor) -> Tensor:
@@ -277,7 +273,6 @@ def lean() -> Model:
 
 def cures() -> dict[str, Run]:
     return {
-        "accumulation": measure(Model, micro_batches=PIECES),
         "checkpointing": measure(lambda: checkpointed(Model())),
         "chunked loss": measure(lambda: Model(chunked_loss)),
         "lean": measure(lean),
@@ -285,7 +280,6 @@ def cures() -> dict[str, Run]:
 
 
 estimates = {
-    "accumulation": 4 * W + (ACTIVATIONS + 3 * LOGITS) / PIECES,
     "checkpointing": 3 * W + ACTIVATIONS / 16 + 3 * LOGITS,
     "chunked loss": 3 * W + ACTIVATIONS + 3 * LOGITS / PIECES,
     "lean": 3 * W + ACTIVATIONS / 16 + 3 * LOGITS / PIECES,
@@ -298,7 +292,7 @@ for name, run in launch(cures, world_size=1, device="cpu")[0].items():
     print(f"{name:14} estimated {estimates[name] / MB:.0f} MB, measured {run.peak / MB:.0f} MB")
 
 # %%
-# The gradients are the plain step's in all four. Most of what remains in the lean model is *model
+# The gradients are the plain step's in all three. Most of what remains in the lean model is *model
 # state*: the weights, their gradients and Adam's averages. None of these cures touches that.
 #
 # Why FSDP sometimes saves nothing
@@ -346,7 +340,7 @@ figures.show_bars(
     xlabel="peak of a rank (MB)",
     label="{:.1f}",
     title="Sharding pays once the rest is small, and only block by block",
-    alt="Eight bars of peak memory. Accumulation, checkpointing and a chunked loss each lower the "
+    alt="Seven bars of peak memory. Checkpointing and a chunked loss each lower the "
     "plain step's, and the lean model has about a third of it. Sharding the plain model, or only "
     "the root of the lean one, changes little. The lean model with its blocks sharded is lowest.",
 )
@@ -364,15 +358,9 @@ figures.show_bars(
 # 128,256, has 4.2 GB of float32 logits, and so a spike of 12.6 GB. For such a loss, PyTorch 2.14
 # has ``torch.nn.functional.linear_cross_entropy``, which works in chunks if you pass ``options``.
 #
-# To find the peak of your own model before you have the devices, give its Hugging Face name, or its
-# ``config.json``, to the planner. This asks about eight devices of 80 GB:
-#
-# .. code-block:: bash
-#
-#    everyrank plan MODEL --devices 8 --memory 80 --length 8192
-#
-# :doc:`The planner's page </plan>` explains its answer, and :doc:`/parallelism` helps you to choose
-# a method. Next, :lesson:`port_your_script` takes a whole script to many ranks.
+# To find the peak of your own model before you have the devices, use :doc:`the planner </plan>`.
+# :doc:`/parallelism` helps you to choose a method. Next, :lesson:`port_your_script` takes a whole
+# script to many ranks.
 #
 # Exercise
 # --------
