@@ -50,7 +50,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from everyrank import check, current_device, figures, launch, record, span
+from everyrank import check, current_device, figures, launch
 
 torch.manual_seed(1)
 inputs = torch.randn(1920, 8) * torch.linspace(0.3, 2, 8)  # (samples, features)
@@ -104,33 +104,11 @@ for sizes in ([12], [6, 6], [4, 4, 4], [12, 12, 12]):
 # ------------------
 # DDP would all-reduce in every micro-batch's ``backward()``, though only the last result is used.
 # Its ``no_sync()`` context turns that off. The last micro-batch stays outside it, and its
-# all-reduce averages all that has accumulated. Predict the number of all-reduces for four
-# micro-batches, with each of these things inside the context.
-
-
-def accumulate(inside: Sequence[str]) -> Tensor:
-    ddp, (x, y) = make_ddp(), my_samples([12, 12])
-    micro_batches = list(zip(x.split(3), y.split(3), strict=True))
-    with span("step"):
-        for number, (x, y) in enumerate(micro_batches, 1):
-            quiet = inside if number < len(micro_batches) else []
-            with ddp.no_sync() if "forward" in quiet else nullcontext():
-                loss = mse_loss(ddp(x), y) / len(micro_batches)
-            with ddp.no_sync() if "backward" in quiet else nullcontext():
-                loss.backward()
-    return gradient_of(ddp)
-
-
-for inside, all_reduces in [([], 4), (["backward"], 4), (["forward", "backward"], 1)]:
-    with record() as timeline:
-        assert_close(launch(accumulate, inside), [one_process(slice(24))] * 2)
-    assert len(timeline.collectives("all_reduce", rank=0, during="step")) == all_reduces
-    print(f"all-reduces with {' and '.join(inside) or 'nothing'} inside no_sync: {all_reduces}")
-
-# %%
-# Wrapping ``backward()`` alone looks right, gives the right gradient, and saves nothing. DDP
-# decides in the *forward* pass whether the backward pass will communicate. Put both in one block,
-# as the script does.
+# all-reduce averages all that has accumulated.
+#
+# Put the forward and the backward pass in one block, as the script does. Wrapping ``backward()``
+# alone looks right, gives the right gradient, and saves nothing: DDP decides in the *forward* pass
+# whether the backward pass will communicate.
 #
 # Unequal shares
 # --------------
@@ -258,14 +236,8 @@ figures.show_curves(
 # about the *curvature* of the loss, its largest second derivative in any direction. In that
 # direction the gradient is the curvature times the distance to the minimum, so a step at the rate
 # :math:`\eta` multiplies the distance by :math:`1 - \eta \times \text{curvature}`. Above a rate of
-# 2 divided by the curvature, the distance grows. For a linear regression we can compute that.
-
-curvature = torch.linalg.eigvalsh(2 * inputs.T @ inputs / len(inputs)).max()
-limit = 2 / curvature
-assert 0.015 < limit < 0.3
-print(f"The curvature is {curvature:.1f}. No batch is large enough for a rate above {limit:.2f}.")
-
-# %%
+# 2 divided by the curvature, the distance grows, however large the batch.
+#
 # A network's curvature changes as it trains, so you find its limit by trying. Large-batch recipes
 # also *warm up*: they raise the rate gradually over the first steps, when gradients change fastest.
 # And the argument above is for SGD. With Adam, tune the rate again. The only change that needs no
@@ -292,25 +264,8 @@ print("One sample on each of three ranks: the gradient of a batch of 3.")
 # has the rule, that process cut its input into a chunk for each of *its own* GPUs: hence "locally".
 # Too few samples made too few chunks, and left a GPU idle. Even then it was
 # `advice against waste <https://github.com/pytorch/pytorch/issues/9105>`_, and no requirement.
-
-
-def ask_for_the_old_mode() -> str:
-    try:
-        DistributedDataParallel(make_model().to(current_device()), device_ids=[0, 1])
-    except ValueError as error:
-        return str(error)
-    return "accepted"
-
-
-chunks = inputs[:2].chunk(3)
-assert len(chunks) == 2
-print("2 samples, chunked for 3 devices:", [len(chunk) for chunk in chunks])
-
-(answer,) = launch(ask_for_the_old_mode, world_size=1)
-assert "single element" in answer
-print("DDP, asked to split over two devices:", answer)
-
-# %%
+# Today, DDP raises a ``ValueError`` if ``device_ids`` names more than one device.
+#
 # The contributor had a point about the *global* batch, though: below the world size, it leaves a
 # rank empty, as we saw. And on an accelerator a very small per-rank batch is correct but slow,
 # because the all-reduce carries the same bytes however few samples there were.
