@@ -179,9 +179,7 @@ def with_trainer(model: nn.Module, rows: Dataset, settings: dict[str, Any] = AS_
 # **Lightning** takes the same module with either strategy, so we try DDP and FSDP.
 
 
-def with_lightning(
-    model: nn.Module, rows: Dataset, shard: bool = False, own_sampler: bool = True
-) -> None:
+def with_lightning(model: nn.Module, rows: Dataset, shard: bool = False) -> None:
     import lightning
     from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -213,12 +211,12 @@ def with_lightning(
         max_epochs=1,
         barebones=True,  # no logs, checkpoints or progress bar
     )
-    trainer.fit(Module(), my_loader(rows) if own_sampler else DataLoader(rows, MICRO_BATCH))
+    trainer.fit(Module(), my_loader(rows))
 
 
 # %%
 # :func:`~everyrank.launch` runs the jobs on two ranks, each for four steps and for eight, along
-# with two variants that we will come to. :func:`~everyrank.record` notes what the ranks send, and
+# with a variant that we will come to. :func:`~everyrank.record` notes what the ranks send, and
 # :func:`~everyrank.span` in which job. Each framework chooses a device from those that it knows, so
 # we keep them all on the CPU.
 
@@ -230,7 +228,6 @@ JOBS = {
     "Trainer, with its defaults": partial(with_trainer, settings={}),
     "Lightning": with_lightning,  # after the others, because it unsets WORLD_SIZE when it ends
     "Lightning, sharded": partial(with_lightning, shard=True),
-    "Lightning, with no sampler": partial(with_lightning, own_sampler=False),
 }
 ALIKE = ["DDP", "Accelerate", "Trainer", "Lightning", "Lightning, sharded"]
 
@@ -260,12 +257,9 @@ print(f"After eight steps, all five have one process's {len(weights['DDP']):,} w
 # %%
 # What each one sends
 # -------------------
-# Ranks talk in :lesson:`collectives <collectives>`, calls that all of them must make. An
-# *all-reduce* sums a tensor over the ranks, a *broadcast* copies one rank's to the others, and an
-# *all-gather* gives each rank everyone's. A *reduce-scatter* gives each its part of the sum.
-#
 # The longer run has four more steps than the shorter, and the same start and end. So the difference
-# between their collectives is what four steps cost. Predict whether any framework adds to DDP's.
+# between their :lesson:`collectives <collectives>`, the calls in which ranks talk, is what four
+# steps cost. Predict whether any framework adds to DDP's.
 
 
 def calls(name: str, steps: int) -> Counter[tuple[str, int]]:
@@ -277,9 +271,7 @@ def calls(name: str, steps: int) -> Counter[tuple[str, int]]:
 four_steps = {name: calls(name, 8) - calls(name, 4) for name in ALIKE}
 per_step = {name: Counter() for name in ALIKE}
 for name, counts in four_steps.items():
-    print(f"In a step of {name}:")
-    for (kind, size), count in sorted(counts.items()):
-        print(f"  {count / 4:g} {kind} of {size:,} bytes")
+    for (kind, _), count in sorted(counts.items()):
         per_step[name][kind] += count / 4
 
 sharded = four_steps.pop("Lightning, sharded")
@@ -302,10 +294,10 @@ figures.show_bars(
 )
 
 # %%
-# Under DDP, all four send the gradients, 18,528 numbers of four bytes, once a step. The sharded job
-# gathers the weights and scatters the gradients for every micro-batch. The broadcast of 64 bytes is
-# DDP's: it copies the model's buffers from rank 0. The frameworks' extras are one number from each
-# rank, or less, but each is a point at which ranks wait for each other:
+# Under DDP, all four sum the gradients in one all-reduce a step. The sharded job gathers the
+# weights and scatters the gradients for every micro-batch. One broadcast is DDP's own: it copies
+# the model's buffers from rank 0. The frameworks' extras are one number from each rank, or less,
+# but each is a point at which ranks wait for each other:
 #
 # - The Trainer's all-gather counts the step's tokens on all ranks, so that each token weighs the
 #   same when ranks have unequal numbers of them. The other three take a mean of the ranks' means,
@@ -320,17 +312,17 @@ figures.show_bars(
 #
 # The defaults are not your loop's
 # --------------------------------
-# The two variants are what you would write first. Neither fails or warns.
+# The Trainer without ``AS_DDP`` is what you would write first. It neither fails nor warns.
 
-for name in ("Trainer, with its defaults", "Lightning, with no sampler"):
-    assert (weights[name] - weights["DDP"]).abs().max() > 0.01
-    print(f"{name}: ends with other weights than DDP")
+assert (weights["Trainer, with its defaults"] - weights["DDP"]).abs().max() > 0.01
+print("With its defaults, the Trainer ends with other weights than DDP.")
 
 # %%
 # The Trainer clips the gradient's norm to 1, lowers the learning rate linearly to zero, and
-# shuffles. Lightning gives your training loader a ``DistributedSampler`` that shuffles, even if the
-# loader didn't. These are sensible choices, but when a loss curve changes after a move to a
-# framework, look at them before you suspect the ranks.
+# shuffles. Lightning has such a default too: unless your training loader has a
+# ``DistributedSampler``, it adds one that shuffles, even if the loader didn't. These are sensible
+# choices, but when a loss curve changes after a move to a framework, look at them before you
+# suspect the ranks.
 #
 # Which setting is which lesson
 # -----------------------------
