@@ -51,7 +51,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from everyrank import check, current_device, figures, launch
 
@@ -110,16 +110,8 @@ figures.show(
 # The shares fit together only because all ranks shuffle alike. Give the sampler a seed that
 # includes the rank, and each rank draws its share independently. A sample is then missed by one
 # rank with probability :math:`1 - 1/N`, and by all with probability :math:`(1 - 1/N)^N`. On three
-# ranks that is 8/27, or 30%.
-
-many = TensorDataset(torch.arange(9000))
-for seeds, predicted in [([42, 42, 42], 0), ([42, 43, 44], (1 - 1 / 3) ** 3)]:
-    samplers = [DistributedSampler(many, 3, rank, seed=seed) for rank, seed in enumerate(seeds)]
-    missed = 1 - len(set().union(*samplers)) / len(many)
-    assert abs(missed - predicted) <= 0.05 * predicted
-    print(f"seeds {seeds}: an epoch misses {missed:.0%} of the data, predicted {predicted:.0%}")
-
-# %%
+# ranks, an epoch misses 8/27 of the data, or 30%.
+#
 # Exact evaluation
 # ----------------
 # The padding that training could ignore is an error in a score. Evaluation has no backward pass, so
@@ -140,12 +132,12 @@ nn.init.eye_(classifier.weight)  # It knows the rule behind the labels, but not 
 
 
 @torch.no_grad()
-def confusion(dataset: Dataset[Any], share: Iterable[int]) -> Tensor:
+def confusion(share: Iterable[int]) -> Tensor:
     device = classifier.weight.device
     counts = torch.zeros(9, dtype=torch.int64, device=device)
-    for x, y in DataLoader(dataset, batch_size=4, sampler=share):
+    for x, y in DataLoader(test_set, batch_size=4, sampler=share):
         pairs = 3 * y + classifier(x.to(device)).argmax(dim=1).cpu()
-        counts += torch.bincount(pairs[y >= 0], minlength=9).to(device)  # -1 means no label.
+        counts += torch.bincount(pairs, minlength=9).to(device)
     return counts.view(3, 3)  # (label, prediction)
 
 
@@ -153,10 +145,10 @@ def macro_f1(counts: Tensor) -> float:
     return (2 * counts.diag() / (counts.sum(dim=0) + counts.sum(dim=1))).nanmean().item()
 
 
-def evaluate(dataset: TensorDataset, padded: bool) -> tuple[Tensor, float]:
+def evaluate(padded: bool) -> tuple[Tensor, float]:
     classifier.to(current_device())
-    share = range(dist.get_rank(), len(dataset), dist.get_world_size())
-    counts = confusion(dataset, DistributedSampler(dataset, shuffle=False) if padded else share)
+    share = range(dist.get_rank(), len(test_set), dist.get_world_size())
+    counts = confusion(DistributedSampler(test_set, shuffle=False) if padded else share)
     own_score = macro_f1(counts)
     dist.all_reduce(counts)
     return counts, own_score
@@ -168,13 +160,13 @@ def evaluate(dataset: TensorDataset, padded: bool) -> tuple[Tensor, float]:
 # Predict which gives the same number on one, two and three ranks. All runs are on the CPU: on an
 # accelerator, a batch's shape can change the rounding, and so a prediction that is nearly a tie.
 
-truth = confusion(test_set, range(25))
+truth = confusion(range(25))
 print("ranks  padded sampler  mean of scores  sum of counts")
 for ranks in (1, 2, 3):
-    padded, _ = launch(evaluate, test_set, True, world_size=ranks, device="cpu")[0]
-    assert torch.equal(padded, confusion(test_set, [*range(25), *range(-25 % ranks)]))
+    padded, _ = launch(evaluate, True, world_size=ranks, device="cpu")[0]
+    assert torch.equal(padded, confusion([*range(25), *range(-25 % ranks)]))
 
-    unpadded = launch(evaluate, test_set, False, world_size=ranks, device="cpu")
+    unpadded = launch(evaluate, False, world_size=ranks, device="cpu")
     counts, scores = zip(*unpadded, strict=True)
     assert all(torch.equal(matrix, truth) for matrix in counts)
 
@@ -184,19 +176,15 @@ for ranks in (1, 2, 3):
 
 # %%
 # Only the last column, the script's way, is a property of the model. It holds even for a rank that
-# gets nothing, as with two samples on three ranks.
-
-for matrix, _ in launch(evaluate, TensorDataset(*test_set[:2]), False, world_size=3):
-    assert torch.equal(matrix, confusion(test_set, range(2)))
-
-# %%
-# Accuracy is a sum and a count too. A metric that sorts the predictions, such as a median or the
-# area under a ROC curve, has no such sums: gather the predictions (:lesson:`object_collectives`).
+# gets nothing, whose counts are zeros. Accuracy is a sum and a count too. A metric that sorts the
+# predictions, such as a median or the area under a ROC curve, has no such sums: gather the
+# predictions (:lesson:`object_collectives`).
 #
 # Unequal shares are safe only if the forward pass has no collective. DDP's can broadcast buffers,
 # such as BatchNorm's statistics, and a rank with fewer batches would miss that and hang the job. So
 # evaluate ``ddp.module``, and broadcast its buffers once beforehand, for all to score one model.
-# A sharded model needs another way, which is under "In depth" below.
+# A sharded model (:lesson:`fsdp`) gathers weights in every forward pass, so its shares must be
+# equal: pad them with fillers that count for nothing, as :lesson:`port_your_script` does.
 #
 # Streams and workers
 # -------------------
@@ -274,7 +262,7 @@ for seed_by_rank, distinct in [(False, 12), (True, 24)]:
 # takes the weights of a rank that finished last.
 #
 # What does that train? Give rank 0 two batches and rank 1 five. For three steps the sum of
-# gradients has one term, and you choose whether it is still divided by two.
+# gradients has one term, and by default it is still divided by two.
 
 from torch.distributed.algorithms import Join
 from torch.nn.functional import cross_entropy
@@ -301,57 +289,31 @@ def train_unevenly(divide_by_all: bool) -> tuple[dict[str, Tensor], Tensor]:
     return model.state_dict(), optimizer.state_dict()["state"][0]["momentum_buffer"]
 
 
-for divide_by_all in (True, False):
-    model, optimizer = make_model()
-    for step in range(5):
-        active = [stream[step] for stream in streams if step < len(stream)]
-        total = torch.stack([cross_entropy(model(x), y) for x, y in active]).sum()
-        optimizer.zero_grad()
-        (total / (len(streams) if divide_by_all else len(active))).backward()
-        optimizer.step()
+model, optimizer = make_model()
+for step in range(5):
+    active = [stream[step] for stream in streams if step < len(stream)]
+    total = torch.stack([cross_entropy(model(x), y) for x, y in active]).sum()
+    optimizer.zero_grad()
+    (total / len(streams)).backward()
+    optimizer.step()
 
-    (weights_0, momentum_0), (weights_1, momentum_1) = launch(train_unevenly, divide_by_all)
-    assert_close([weights_0, weights_1], [model.state_dict()] * 2)
-    assert not torch.allclose(momentum_0, momentum_1)
-    divisor = "all ranks" if divide_by_all else "the ranks that still have data"
-    print(f"divide_by_initial_world_size={divide_by_all}: the sum is divided by {divisor}")
-print("Either way, the ranks end with equal weights and different momentum.")
+(weights_0, momentum_0), (weights_1, momentum_1) = launch(train_unevenly, True)
+assert_close([weights_0, weights_1], [model.state_dict()] * 2)
+assert not torch.allclose(momentum_0, momentum_1)
+print("The ranks end with equal weights and different momentum.")
 
 # %%
-# The default, ``True``, gives every sample the same weight, and so shortens the last steps.
-# ``False`` keeps their length, and lets the last samples count for more.
+# The default gives every sample the same weight, and so shortens the last steps. With
+# ``divide_by_initial_world_size=False``, the sum is divided by the ranks that still have data. That
+# keeps the steps' length, and lets the last samples count for more.
 #
-# Mind the last line. A rank that has joined takes no optimizer steps, and ``Join`` doesn't copy the
+# Mind the momentum. A rank that has joined takes no optimizer steps, and ``Join`` doesn't copy the
 # optimizer's state. In a second epoch these ranks would turn the same gradient into different
 # steps, and drift apart. A learning-rate scheduler falls behind in the same way. So copy that state
 # from a rank that finished last, or have all ranks stop together, which is this lesson's exercise.
 #
 # Next, :lesson:`ddp_from_scratch` rebuilds what DDP does inside ``backward()``.
 #
-# In depth: evaluating a sharded model
-# ------------------------------------
-# Under FSDP2 (:lesson:`fsdp`) every forward pass gathers weights, so a rank with fewer batches
-# leaves the others waiting for ever. The shares must be equal: pad the data with fillers that count
-# for nothing. Ours have the label -1, which ``confusion`` leaves out.
-
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
-
-def evaluate_sharded() -> Tensor:
-    ranks = dist.get_world_size()
-    fully_shard(classifier, mesh=init_device_mesh(current_device().type, (ranks,)))
-    missing = -len(test_set) % ranks
-    filled = test_set + TensorDataset(torch.zeros(missing, 6), torch.full((missing,), -1))
-    counts = confusion(filled, range(dist.get_rank(), len(filled), ranks))
-    dist.all_reduce(counts)
-    return counts
-
-
-assert all(torch.equal(matrix, truth) for matrix in launch(evaluate_sharded, world_size=3))
-print("Sharded over three ranks: exact again.")
-
-# %%
 # Exercise
 # --------
 # The alternative to ``Join`` is for all ranks to stop as soon as one runs out. That drops a few
