@@ -7,8 +7,8 @@ neighbours, which even a slow network can carry. But a layer can't start until t
 has finished. How do you keep the ranks from waiting for each other?
 
 You will train with one of PyTorch's schedules, build another from ``send`` and ``recv``, and
-compute how much time four of them leave idle. Read :lesson:`collectives` and :lesson:`batch_size`
-first, and :lesson:`fsdp`, which introduces the model.
+compute how much time they leave idle. Read :lesson:`collectives` and :lesson:`batch_size` first,
+and :lesson:`fsdp`, which introduces the model.
 """
 
 # %%
@@ -80,7 +80,7 @@ def gradients(*models: nn.Module) -> dict[str, Tensor]:
     return {name: p.grad for model in models for name, p in model.named_parameters()}
 
 
-def by_hand(M: int) -> Result:
+def by_hand() -> Result:
     rank, device = dist.get_rank(), current_device()
     first, last = rank == 0, rank == N - 1
     model = make_stage(rank, N).to(device)
@@ -123,10 +123,8 @@ def assert_like_one_process(results: list[Result]) -> None:
 
 
 timelines: dict[str, Timeline] = {}
-for count in (1, M):
-    with record() as timelines[f"by hand, M = {count}"]:
-        results = launch(by_hand, count, world_size=N)
-    assert_like_one_process(results)
+with record() as timelines["by hand"]:
+    assert_like_one_process(launch(by_hand, world_size=N))
 
 # %%
 # Of the model's :math:`W` bytes of weights, a rank holds its :math:`L/N` blocks, with their
@@ -142,56 +140,25 @@ def size(module: nn.Module) -> int:
 A, W = inputs.numel() * WIDTH * torch.float32.itemsize, size(whole)
 ends = {0: size(whole.embed), N - 1: size(whole.norm) + size(whole.head)}
 print(f"W is {W:,} bytes, and A is {A:,}.")
-for rank, (_, mine) in enumerate(results):
+for rank in range(N):
     held = size(make_stage(rank, N))
     assert held == size(whole.blocks) // N + ends.get(rank, 0)
-    assert held == sum(gradient.nbytes for gradient in mine.values())
-    sends = [send.bytes for send in timelines["by hand, M = 8"].collectives("send", rank=rank)]
+    sends = [send.bytes for send in timelines["by hand"].collectives("send", rank=rank)]
     assert sends == [A // M] * M * (1 if rank in ends else 2)
     print(f"rank {rank} holds {held / W:.2f}W, and sends {sum(sends) // A}A in {len(sends)} parts")
 
 # %%
 # PyTorch's schedules
 # -------------------
-# Besides GPipe, we run three that do the same work in another order.
-#
-# 1F1B
-#    "One forward, one backward": once the pipeline is full, a rank alternates the two. The script
-#    uses this one.
-#
-# Interleaved 1F1B
-#    Each rank has :math:`V` smaller stages, dealt out like cards. Here rank 0 has stages 0 and 4.
-#
-# Zero bubble
-#    Interleaved too, and a backward pass is split in two. The gradient of the input is what the
-#    stage before is waiting for. The gradient of the weights can fill a gap later.
-#
-# An interleaved schedule takes a list of a rank's stages. Our subclass of ``PipelineStage`` only
-# marks the work on the timeline, and your own code has no need of it.
+# PyTorch has GPipe too. The script uses *1F1B*, "one forward, one backward", which does the same
+# work in another order: once the pipeline is full, a rank alternates the two. Our subclass of
+# ``PipelineStage`` only marks the work on the timeline, and your own code has no need of it.
 
 from typing import Any
 
 from torch.distributed import pipelining
 
-SCHEDULES = {  # The class, and V.
-    "GPipe": (pipelining.ScheduleGPipe, 1),
-    "1F1B": (pipelining.Schedule1F1B, 1),
-    "Interleaved 1F1B": (pipelining.ScheduleInterleaved1F1B, 2),
-    "Zero bubble": (pipelining.ScheduleInterleavedZeroBubble, 2),
-}
-
-
-def one_step(name: str, stage_class: type = pipelining.PipelineStage) -> Result:
-    rank, device = dist.get_rank(), current_device()
-    schedule_class, V = SCHEDULES[name]
-    models = {index: make_stage(index, N * V).to(device) for index in range(rank, N * V, N)}
-    stages = [stage_class(model, index, N * V, device) for index, model in models.items()]
-    schedule = schedule_class(stages if V > 1 else stages[0], M, loss_fn=tiny.loss)
-
-    losses: list[Tensor] = []
-    x = [inputs.to(device)] if rank == 0 else []
-    schedule.step(*x, target=targets.to(device), losses=losses, return_outputs=False)
-    return [loss.detach() for loss in losses], gradients(*models.values())
+SCHEDULES = {"GPipe": pipelining.ScheduleGPipe, "1F1B": pipelining.Schedule1F1B}
 
 
 class MarkedStage(pipelining.PipelineStage):
@@ -200,19 +167,25 @@ class MarkedStage(pipelining.PipelineStage):
             return super().forward_one_chunk(*args, **kwargs)
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-        kind = "backward" if kwargs.get("full_backward", True) else "input"
-        with span(f"{kind} {self.stage_index} {args[0]}"):
+        with span(f"backward {self.stage_index} {args[0]}"):
             super().backward_one_chunk(*args, **kwargs)
 
-    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-        with span(f"weights {self.stage_index} {args[0]}"):
-            super().backward_weight_one_chunk(*args, **kwargs)
+
+def one_step(name: str) -> Result:
+    rank, device = dist.get_rank(), current_device()
+    model = make_stage(rank, N).to(device)
+    schedule = SCHEDULES[name](MarkedStage(model, rank, N, device), M, loss_fn=tiny.loss)
+
+    losses: list[Tensor] = []
+    x = [inputs.to(device)] if rank == 0 else []
+    schedule.step(*x, target=targets.to(device), losses=losses, return_outputs=False)
+    return [loss.detach() for loss in losses], gradients(model)
 
 
 for name in SCHEDULES:
     with record() as timelines[name]:
-        assert_like_one_process(launch(one_step, name, MarkedStage, world_size=N))
-print("Every schedule gives the loss and the gradients of one process.")
+        assert_like_one_process(launch(one_step, name, world_size=N))
+print("Both schedules give the loss and the gradients of one process.")
 
 # %%
 # The bubble
@@ -228,7 +201,7 @@ print("Every schedule gives the loss and the gradients of one process.")
 from fractions import Fraction
 from typing import NamedTuple
 
-TICKS = {"forward": 1, "backward": 2, "input": 1, "weights": 1}
+TICKS = {"forward": 1, "backward": 2}
 
 
 class Work(NamedTuple):
@@ -242,7 +215,6 @@ class Work(NamedTuple):
 
 def replay(timeline: Timeline) -> list[Work]:
     queues = [[event.name.split() for event in timeline.spans(rank=rank)] for rank in range(N)]
-    stages = {int(stage) for queue in queues for _, stage, _ in queue}
     free = [0] * N
     done: dict[tuple[str, int, int], Work] = {}
     while any(queues):
@@ -252,7 +224,7 @@ def replay(timeline: Timeline) -> list[Work]:
             kind, stage, micro = queue[0][0], int(queue[0][1]), int(queue[0][2])
             source = stage - 1 if kind == "forward" else stage + 1
             start = free[rank]
-            if kind != "weights" and source in stages:
+            if 0 <= source < N:
                 if (kind, source, micro) not in done:
                     continue
                 start = max(start, done[kind, source, micro].end)
@@ -268,34 +240,27 @@ def bubble(played: list[Work]) -> Fraction:
 
 
 replays = {name: replay(timeline) for name, timeline in timelines.items()}
-assert replays["by hand, M = 8"] == replays["GPipe"]
+assert replays["by hand"] == replays["GPipe"]
+assert bubble(replays["GPipe"]) == bubble(replays["1F1B"]) == Fraction(N - 1, M + N - 1)
 
 # %%
-# Here are the four schedules on one scale. A stage of half the size takes half the time. On the
-# site you can :ref:`step through GPipe and 1F1B <step-pipeline>`, rank by rank.
+# On the site you can :ref:`step through both schedules <step-pipeline>`, rank by rank.
 
-SHADES = {"forward": 0.2, "backward": 0.65, "input": 0.65, "weights": 0.0}
-fig, axes = figures.subplots(4, 1, figsize=(7, 7), sharex=True)
-for ax, (name, (_, V)) in zip(axes, SCHEDULES.items(), strict=True):
-    for rank, kind, stage, micro, start, end in replays[name]:
-        color, hatch = figures.rank_color(rank), "/////" if kind == "weights" else ""
-        look = {"fc": (color, SHADES[kind]), "ec": color, "lw": 0.6, "hatch": hatch}
-        bar = ax.barh(f"rank {rank}", (end - start) / V, 0.84, start / V, **look)
-        if kind != "weights":
-            weight = "bold" if stage >= N else "normal"
-            ax.bar_label(bar, [str(micro)], label_type="center", size=7, weight=weight)
+SHADES = {"forward": 0.2, "backward": 0.65}
+fig, axes = figures.subplots(2, 1, figsize=(7, 4), sharex=True)
+for ax, name in zip(axes, SCHEDULES, strict=True):
+    for rank, kind, _, micro, start, end in replays[name]:
+        color = figures.rank_color(rank)
+        bar = ax.barh(f"rank {rank}", end - start, 0.84, start, fc=(color, SHADES[kind]), ec=color)
+        ax.bar_label(bar, [str(micro)], label_type="center", size=7)
     ax.set_title(f"{name}: idle for {float(bubble(replays[name])):.0%} of the step", size=10)
     ax.invert_yaxis()
     ax.grid(False)
-axes[-1].set_xlabel(
-    "ticks\nPale: forward. Dark: backward, or its input half. Hatched: its weight half.\n"
-    "Numbers are micro-batches, in bold on a rank's second stage."
-)
+axes[-1].set_xlabel("ticks\nPale: forward. Dark: backward. Numbers are micro-batches.")
 figures.show(
     fig,
-    alt="The work of four ranks under four schedules. GPipe and 1F1B take equally long, with large "
-    "idle gaps. Interleaved 1F1B has smaller gaps and ends sooner. Zero bubble has gaps only "
-    "near the start, and is the shortest.",
+    alt="The work of four ranks under GPipe and 1F1B. They take equally long, with large idle "
+    "gaps. GPipe runs all forward passes first, and 1F1B alternates them with backward passes.",
 )
 
 # %%
@@ -307,22 +272,8 @@ figures.show(
 #
 #    \text{bubble} = \frac{N-1}{M+N-1}
 #
-# which is 3/11 here. (Some papers divide by the busy time instead, and get :math:`(N-1)/M`.) Stages
-# that are :math:`V` times smaller fill the pipeline :math:`V` times sooner, which puts :math:`VM`
-# in place of :math:`M`. If the weight gradients fill the gaps, only the wait for the first forward
-# pass is left, a third of the idle time, which makes it :math:`3VM`. The price of interleaving is
-# more cuts, so we count the traffic too.
-
-assert bubble(replays["by hand, M = 1"]) == Fraction(N - 1, N)
-for name, (_, V) in SCHEDULES.items():
-    idle, busy = bubble(replays[name]), 3 * V * M if name == "Zero bubble" else V * M
-    assert idle == Fraction(N - 1, busy + N - 1)
-    # The trial pass has sent a few small messages about shapes.
-    sent = sum(send.bytes for send in timelines[name].collectives("send") if send.bytes >= A // M)
-    assert sent == 2 * (N * V - 1) * A
-    print(f"{name:>16}: bubble {idle} = {float(idle):3.0%}, all ranks send {sent // A}A")
-
-# %%
+# which is 3/11 here. (Some papers divide by the busy time instead, and get :math:`(N-1)/M`.)
+#
 # The replay charges every stage alike. In a real job the slowest stage sets the pace, and a large
 # vocabulary can make the output layer cost as much as several blocks. Give that stage fewer blocks.
 #
@@ -330,38 +281,18 @@ for name, (_, V) in SCHEDULES.items():
 # ----------------
 # 1F1B doesn't shrink the bubble: it saves memory. A forward pass keeps its activations until its
 # backward pass, so under GPipe a rank holds those of all :math:`M` micro-batches at once. Use the
-# picture to predict how many rank :math:`r` holds under 1F1B. To check, we keep a weak reference to
-# every tensor that autograd saves, and after each forward pass add up those that are still alive.
-
-import weakref
+# picture to predict how many rank :math:`r` holds under 1F1B.
 
 
-def saved_bytes(name: str) -> list[int]:
-    alive: weakref.WeakSet[Tensor] = weakref.WeakSet()
-    totals = []
-
-    def keep(tensor: Tensor) -> Tensor:
-        alive.add(saved := tensor.detach())
-        return saved
-
-    class WeighedStage(pipelining.PipelineStage):
-        def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-            with torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved):
-                out = super().forward_one_chunk(*args, **kwargs)
-            storages = [t.untyped_storage() for t in alive if t.is_floating_point()]
-            sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
-            weights = {p.data_ptr() for p in self.submod.parameters()}
-            totals.append(sum(sizes[address] for address in sizes.keys() - weights))
-            return out
-
-    one_step(name, WeighedStage)
-    return totals
+def most_held(played: list[Work], rank: int) -> int:
+    changes = [1 if work.kind == "forward" else -1 for work in played if work.rank == rank]
+    return int(torch.tensor(changes).cumsum(0).max())
 
 
 for name, expected in [("GPipe", [M] * N), ("1F1B", [N - rank for rank in range(N)])]:
-    peaks = [max(totals) / totals[0] for totals in launch(saved_bytes, name, world_size=N)]
+    peaks = [most_held(replays[name], rank) for rank in range(N)]
     assert peaks == expected, peaks
-    print(f"{name:>5}: peak activations by rank, in micro-batches:", *map(int, peaks))
+    print(f"{name:>5}: peak activations by rank, in micro-batches:", *peaks)
 
 # %%
 # Under 1F1B the peak is :math:`N-r` micro-batches, whatever :math:`M` is. So you can add
@@ -371,7 +302,7 @@ for name, expected in [("GPipe", [M] * N), ("1F1B", [N - rank for rank in range(
 #
 # No rank sees the whole model
 # ----------------------------
-# Under :lesson:`FSDP <fsdp>`, ``clip_grad_norm_`` found the whole gradient's norm by itself. In a
+# Under :lesson:`FSDP <fsdp>`, ``clip_grad_norm_`` finds the whole gradient's norm by itself. In a
 # pipeline it still runs, but a stage's plain tensors know nothing of the others, so each rank
 # scales its part by its own factor. The cure is one all-reduce, of the squared norms.
 
@@ -406,6 +337,17 @@ print(f"Norm after clipping to 0.01: {together.norm():.3f}, or {alone.norm():.3f
 # is the limit. It needs a batch large enough for several times :math:`N` micro-batches, each still
 # large enough to keep a device busy. Next, :lesson:`context_parallel` splits the text, for when one
 # example doesn't fit.
+#
+# In depth: smaller bubbles
+# -------------------------
+# ``ScheduleInterleaved1F1B`` takes a list of :math:`V` smaller stages on each rank, dealt out like
+# cards: with :math:`V = 2`, our rank 0 would have stages 0 and 4. They fill the pipeline :math:`V`
+# times sooner, which puts :math:`VM` in place of :math:`M` in the bubble: 3/19 in place of 3/11.
+# The price is :math:`NV-1` cuts in place of :math:`N-1`, each with its :math:`2A` of traffic.
+#
+# ``ScheduleInterleavedZeroBubble`` also splits a backward pass in two. The gradient of the input is
+# what the stage before is waiting for, and that of the weights can fill a gap later. Only the wait
+# for the first forward pass is left, a third of the idle time, which makes it :math:`3VM`, or 1/17.
 #
 # Exercise
 # --------
