@@ -5,8 +5,8 @@ Fully sharded data parallel
 Your model and its optimizer no longer fit on one device. ``fully_shard`` promises to divide them
 among the ranks, but where do you call it, and what does each choice cost in memory and traffic?
 
-You will turn a DDP script into a sharded one, see what a rank holds during a step, and save the
-result. Read :lesson:`ddp_basics` first.
+You will turn a DDP script into a sharded one, and see what a rank holds and sends during a step.
+Read :lesson:`ddp_basics` first.
 """
 
 # %%
@@ -206,13 +206,13 @@ def train(model: nn.Module, share: Callable[[Tensor], Tensor] = mine) -> nn.Modu
     for step, (x, y) in enumerate(zip(inputs, targets, strict=True), 1):
         with span(f"step {step}"):
             optimizer.zero_grad()
-            tiny.loss(model(share(x)).float(), share(y)).backward()
+            tiny.loss(model(share(x)), share(y)).backward()
             optimizer.step()
     return model
 
 
 def whole_gradient(model: nn.Module) -> Tensor:
-    return flat([p.grad.to(current_device()).full_tensor() for p in model.parameters()]).cpu()
+    return flat([p.grad.full_tensor() for p in model.parameters()]).cpu()
 
 
 def run(name: str, build: Callable[[], nn.Module]) -> tuple[Tensor, Counter[str]]:
@@ -252,75 +252,39 @@ assert sent == {"all_gather": 2 * W - R, "reduce_scatter": W}
 # Adam's state stay in float32, so that small updates aren't rounded away
 # (:lesson:`mixed_precision`). Reduce in float32 too, since a sum over many ranks in bfloat16 loses
 # its small terms. Unlike ``autocast``, the policy runs every layer in bfloat16, which is why
-# ``train`` casts the logits for the loss.
-
-from torch.distributed.fsdp import MixedPrecisionPolicy
-
-policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-gradient, sent = run("bfloat16", lambda: shard(make_model(), mp_policy=policy))
-assert gradient.dtype == torch.float32
-assert 1e-4 < (gradient - wanted).norm() / wanted.norm() < 0.05
-assert sent == {"all_gather": (2 * W - R) / 2, "reduce_scatter": W}
-
-# %%
-# The all-gathers halve, as do the whole weights and gradients, and the result changes a little. Two
-# more options leave the result alone, and pay for memory with time:
+# the loss needs ``logits.float()``. It halves the all-gathers, and the whole weights and gradients.
+#
+# .. code-block:: python
+#
+#    from torch.distributed.fsdp import MixedPrecisionPolicy
+#
+#    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+#    shard(model, mp_policy=policy)
+#
+# Two more options leave the result and the traffic alone, and pay for memory with time:
 #
 # - FSDP does nothing about *activations*, the tensors that the forward pass saves for the backward
-#   pass. *Activation checkpointing* saves only a block's input, and runs the block again when the
-#   backward pass gets there, for about a third more arithmetic. (Despite the name, it writes no
-#   file.) :lesson:`out_of_memory` measures what that saves.
-# - *Offloading* keeps the shards, their gradients and Adam's state in the CPU's memory, and runs
-#   the optimizer there. A shard is copied to the device before every all-gather, and its gradient
-#   is copied back. Pinned memory, the default, makes those copies faster, but needs an accelerator.
-
-from functools import partial
-
-from torch.distributed.fsdp import CPUOffloadPolicy
-from torch.utils.checkpoint import checkpoint
-
-
-def lean() -> nn.Module:
-    model = make_model()
-    for block in model.blocks.values():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    return shard(model, offload_policy=CPUOffloadPolicy(pin_memory=False))
-
-
-gradient, sent = run("recomputed and offloaded", lean)
-assert_close(gradient, wanted)
-assert sent == {"all_gather": 2 * W - R, "reduce_scatter": W}
-
-# %%
-# Recomputing costs no traffic, because the weights have been gathered for the backward pass
-# already. On CPU ranks, offloading runs but has nowhere to move anything.
+#   pass. *Activation checkpointing* (``torch.utils.checkpoint``) saves only a block's input, and
+#   runs the block again in the backward pass, for about a third more arithmetic.
+#   :lesson:`out_of_memory` measures what that saves.
+# - ``offload_policy=CPUOffloadPolicy()`` keeps the shards, their gradients and Adam's state in the
+#   CPU's memory, and runs the optimizer there. A shard is copied to the device before every
+#   all-gather, and its gradient is copied back. Without an accelerator, pass ``pin_memory=False``.
 #
 # Saving
 # ------
 # ``model.state_dict()`` holds only this rank's shards, so DDP's habit of saving it on rank 0 would
 # lose the rest. Gather the weights first. **Every rank** must make that call, and with these
 # options rank 0 alone gets the result, in the CPU's memory.
-
-import tempfile
-
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-
-def train_and_save(path: str) -> None:
-    model = train(shard(make_model()))
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights = get_model_state_dict(model, options=options)
-    if dist.get_rank() == 0:
-        torch.save(weights, path)
-        assert_close(torch.load(path), reference.state_dict())
-
-
-folder = tempfile.TemporaryDirectory()
-launch(train_and_save, f"{folder.name}/weights.pt", world_size=N)
-print("The file holds the weights that one process trained.")
-
-# %%
-# That is an ordinary file, which a plain model can load. To resume training you need the optimizer
+#
+# .. code-block:: python
+#
+#    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+#
+#    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+#    weights = get_model_state_dict(model, options=options)
+#
+# Saved by rank 0, those load into a plain model. To resume training you need the optimizer
 # too, and there each rank had better write its own shards: see :lesson:`sharded_checkpoints`.
 #
 # Traps
@@ -356,32 +320,21 @@ print("After a step, the weights are what they were.")
 #   ``set_requires_gradient_sync(False)`` puts off the reduce-scatters, but then each rank holds
 #   whole gradients.
 # - **Clip the DTensors, and not their shards.** Clipping needs the norm of the whole gradient,
-#   which no rank has. Code that works on ``to_local()`` clips each shard by its own norm, and
-#   :lesson:`pipeline_parallel` measures the harm. ``clip_grad_norm_`` gets it right. The norm that
-#   it returns is a ``DTensor`` too, so log its ``full_tensor()``.
-
-
-def clip(limit: float) -> tuple[Tensor, Tensor]:
-    model = train(shard(make_model()))
-    norm = nn.utils.clip_grad_norm_(model.parameters(), limit)
-    return norm.full_tensor(), whole_gradient(model)
-
-
-norm, clipped = launch(clip, 0.01, world_size=N)[0]
-assert_close(norm, wanted.double().norm().float())
-assert_close(clipped / 0.01, wanted / norm)
-print(f"Clipped to 0.01, the whole gradient has the norm {clipped.norm():.3f}")
-
-# %%
+#   which no rank has. Code that works on ``to_local()`` clips each shard by its own norm
+#   (:lesson:`silent_bugs`). ``clip_grad_norm_`` gets it right. The norm that it returns is a
+#   ``DTensor`` too, so log its ``full_tensor()``.
+#
 # In depth: a model too large to build
 # ------------------------------------
 # The script builds all the weights on every rank before any is sharded. A tensor on the *meta*
 # device has a shape but no memory. So build there, shard, and let ``to_empty`` allocate just the
 # shards. They hold garbage until you fill them. So do buffers, and you must compute again any that
-# isn't saved with the weights, such as a precomputed mask. Here rank 0 reads the file that we
-# saved, and hands it out one tensor at a time.
+# isn't saved with the weights, such as a precomputed mask. Here rank 0 reads a file of the weights
+# that one process trained, and hands it out one tensor at a time.
 
-from torch.distributed.checkpoint.state_dict import set_model_state_dict
+import tempfile
+
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 
 def load(path: str) -> None:
@@ -396,8 +349,9 @@ def load(path: str) -> None:
         assert_close(p.to_local(), mine(trained))
 
 
-launch(load, f"{folder.name}/weights.pt", world_size=N)
-folder.cleanup()
+with tempfile.TemporaryDirectory() as folder:
+    torch.save(reference.state_dict(), f"{folder}/weights.pt")
+    launch(load, f"{folder}/weights.pt", world_size=N)
 
 # %%
 # For new weights, the usual shortcut is to call ``reset_parameters()`` on the sharded layers. On a
@@ -432,7 +386,7 @@ assert sent == {"all_gather": 2 * W - R, "reduce_scatter": W, "all_reduce": W / 
 #
 # Exercise
 # --------
-# Do what ``clip_grad_norm_`` did. Given this rank's shards of the gradients, as plain tensors,
+# Do what ``clip_grad_norm_`` does. Given this rank's shards of the gradients, as plain tensors,
 # return the norm of the whole gradient with one all-reduce. The mesh has a dimension named
 # ``"shard"``, and may have another.
 
