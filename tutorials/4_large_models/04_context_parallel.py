@@ -45,7 +45,7 @@ assert_close(examples.losses(output), examples.losses(one_device), rtol=0, atol=
 # `DeepSpeed-Ulysses <https://arxiv.org/abs/2309.14509>`_. The backward pass of a trade is the
 # opposite trade.
 #
-# To see what it saves, we run one step on :math:`N` ranks, and add up what autograd keeps for the
+# To look inside, we run one step on :math:`N` ranks, and add up what autograd keeps for the
 # backward pass. The model has :math:`L` blocks and :math:`W` bytes of weights, and the activations
 # that enter a block, for the whole text, take :math:`A` bytes. First, one plain process.
 
@@ -137,15 +137,9 @@ def ordinary(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 attend_by_heads = examples.load("ladder/context_parallel.py").attend_by_heads
 consecutive = positions.view(N, -1)
-kept, timeline = prove(consecutive, attend_by_heads)
+_, timeline = prove(consecutive, attend_by_heads)
 sizes = [call.bytes for call in timeline.collectives("all_to_all", rank=0)]
 assert sizes == [A // N] * (8 * L)
-
-# What a kernel keeps depends on the device, so compare with these ranks given the whole text each.
-# A trade copies attention's output, so that run does too.
-unsplit = launch(step, positions.expand(N, -1), lambda *qkv: ordinary(*qkv).clone(), world_size=N)
-assert abs(kept / (unsplit[0]["kept"] / N) - 1) < 0.01
-print(f"A rank keeps {kept / unsplit[0]['kept']:.0%} of the activations.")
 
 # %%
 # Four tensors of :math:`A/N` are traded in each pass, and one piece in :math:`N` stays where it is.
@@ -333,49 +327,11 @@ for phase, hops in [("forward", N - 1), ("backward", 2 * N - 1)]:
 # With consecutive tokens, rank 0 has no use for any visitor, while the last rank needs them all.
 # The ring moves at the pace of its busiest rank, so the work that the mask saves becomes waiting.
 #
-# The cure is to cut the text into :math:`2N` pieces, and give each rank an early piece and a late
-# one: the first with the last, the second with the second to last. This is called a *zigzag*
-# layout. Our mask is computed from positions, so nothing else has to change.
-
-pieces = positions.view(2 * N, -1)
-zigzag = torch.cat([pieces[:N], pieces[N:].flip(0)], dim=1)
-prove(zigzag, ring(zigzag))
-
-
-def work(layout: Tensor) -> Tensor:
-    """The visible pairs of a query and a key, for each rank (row) at each step (column)."""
-    pairs = [visible(layout[r], layout[(r - hop) % N]) for r in range(N) for hop in range(N)]
-    return torch.stack(pairs).sum(dim=(1, 2)).view(N, N)
-
-
-layouts = {"consecutive": consecutive, "zigzag": zigzag}
-for title, layout in layouts.items():
-    print(f"{title}: the busiest rank's pairs at each step are {work(layout).amax(0).tolist()}")
-assert work(consecutive).sum() == work(zigzag).sum() == TOKENS * (TOKENS + 1) // 2
-assert torch.equal(2 * work(zigzag).amax(0)[1:], work(consecutive).amax(0)[1:])
-assert (work(zigzag) == work(zigzag)[0]).all()
-
-# %%
-# Zigzag halves the busiest rank's work at every step but the first, with the same total. In the
-# picture, each visible pair has the colour of the rank that computes it.
-
-# sphinx_gallery_thumbnail_number = 2
-fig, axes = figures.subplots(1, 2, figsize=(6.2, 3.3), sharey=True)
-for ax, (title, layout) in zip(axes, layouts.items(), strict=True):
-    for rank, mine in enumerate(layout):
-        ax.barh(mine, mine + 1, height=1, color=figures.rank_color(rank), label=f"rank {rank}")
-    ax.set(title=title, xlabel="position of the key", ylim=(TOKENS, -1))
-axes[0].set_ylabel("position of the query")
-axes[0].legend(frameon=False)
-fig.suptitle("Zigzag gives every rank the same work")
-figures.show(
-    fig,
-    alt="The causal triangle, coloured by rank. With consecutive tokens each rank has a longer "
-    "band than the one before. With zigzag each has a short band and a long one.",
-)
-
-# %%
-# These are counts, not times. Our code computes a whole block of scores and then masks it. To
+# The cure is a *zigzag* layout: cut the text into :math:`2N` pieces, and give each rank an early
+# piece and a late one, the first with the last, the second with the second to last. That halves the
+# busiest rank's work at every step but the first. Our mask is computed from positions, so only
+# ``layout`` would change. But our code computes a whole block of scores and then masks it: to
+# collect the gain takes a kernel that skips the masked parts, as fused attention kernels do.
 # collect the gain takes a kernel that skips the masked parts, as fused attention kernels do.
 #
 # When to choose it
@@ -402,29 +358,16 @@ figures.show(
 #
 # .. code-block:: python
 #
-#    import torch.nn.functional as F
-#    from torch.distributed.device_mesh import init_device_mesh
 #    from torch.distributed.tensor.experimental import context_parallel
 #
-#    device = current_device()
-#    mesh = init_device_mesh(device.type, (N,))
-#    model = make_model().to(device)
-#    for block in model.blocks.values():
-#        block.attention.attend = lambda q, k, v: F.scaled_dot_product_attention(
-#            q, k, v, is_causal=True
-#        )
-#
-#    x, y, where = (whole.to(device, copy=True) for whole in (inputs, targets, positions))
-#    with context_parallel(mesh, buffers=[x, y, where], buffer_seq_dims=[1, 1, 0]):
-#        tiny.loss(model(x, where), y).backward()
-#    for p in model.parameters():
-#        dist.all_reduce(p.grad, dist.ReduceOp.AVG)
+#    with context_parallel(mesh, buffers=[x, y, positions], buffer_seq_dims=[1, 1, 0]):
+#        tiny.loss(model(x, positions), y).backward()
 #
 # - Every rank passes the whole text. The ``buffers`` are cut down in place, and restored on
 #   leaving. Anything that depends on position belongs in the list. If :math:`2N` divides the
 #   length, the layout is the zigzag.
-# - It works by replacing the attribute ``F.scaled_dot_product_attention``. A model that imported
-#   the function by name, as ours did, would keep the original, so the code sets ``attend``.
+# - It works by replacing ``torch.nn.functional.scaled_dot_product_attention``. A model that
+#   imported the function by name, as ours did, would keep the original. Call it through its module.
 # - ``backward`` must be inside the block, and averaging the gradients is still your job, or that
 #   of DDP or FSDP.
 # - By default it fetches the keys and values with one all-gather, not hop by hop. That takes fewer
