@@ -213,6 +213,24 @@ better_plan = PLAN | {"attention": enter_once}
 assert launch(count, lambda block: split(block, better_plan), world_size=N)[0] == [2, 2]
 
 # %%
+# Each of those four all-reduces is as large as the block's input, and a rank holds :math:`1/N` of
+# every matrix. ``CommDebugMode`` counts calls but not bytes, so we use the course's ``record``.
+
+
+def check_sizes() -> int:
+    (block, x), (plain, _) = make_block(), make_block()
+    split(block, better_plan)(x).square().mean().backward()
+    for name, p in block.named_parameters():
+        if p.ndim == 2:
+            assert p.to_local().untyped_storage().nbytes() == plain.get_parameter(name).nbytes / N
+    return x.nbytes
+
+
+with record() as timeline:
+    A = launch(check_sizes, world_size=N)[0]
+assert [call.bytes for call in timeline.collectives("all_reduce", rank=0)] == [A] * 4
+
+# %%
 # Two silent mistakes
 # -------------------
 # ``Enter`` does nothing in the forward pass, so it is easy to leave out. The other mistake is a
@@ -270,146 +288,41 @@ for mistake in ("no Enter", "own batches"):
 #
 # Next, :lesson:`pipeline_parallel` cuts the model between its layers, for slower networks.
 #
-# In depth: sequence parallelism
-# ------------------------------
-# Two additions split most of what is left. They reach beyond the blocks, so we turn to a whole
-# model, with :math:`W` bytes of weights. In a plan's names, ``*`` matches any text within one
-# level. ``CommDebugMode`` counts calls but not their bytes, so here the course's ``record`` takes
-# its place. First, the plan that we have.
-
-from collections import Counter
-
-L = 2
-A = BATCH * TOKENS * WIDTH * 4  # bytes
-(inputs,), (targets,) = tiny.text_batches(1, BATCH, TOKENS)
-
-
-def make_model() -> tiny.Transformer:
-    torch.manual_seed(0)
-    return tiny.Transformer(WIDTH, depth=L, length=TOKENS)
-
-
-def local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x
-
-
-def measure(plan: dict) -> tuple[dict[str, int], Counter]:
-    """The bytes that a rank holds, and its collectives by name and size."""
-    device = current_device()
-    model, plain = split(make_model().to(device), plan), make_model().to(device)
-    x, y = inputs.to(device), targets.to(device)
-    held = {"weights": sum(local(p).untyped_storage().nbytes() for p in model.parameters())}
-    block = model.blocks["0"]
-    block.mlp.up.register_forward_hook(lambda _, x, y: held.update(hidden=y.nbytes))
-    block.register_forward_hook(lambda _, x, y: held.update({"block output": y.nbytes}))
-    with record() as timeline:
-        tiny.loss(logits := model(x), y).backward()
-
-    tiny.loss(plain(x), y).backward()
-    assert_same_gradients(model, plain)
-    calls = Counter((call.name, call.bytes) for call in timeline.collectives(rank=0))
-    if dist.get_rank() == 0:
-        for (name, size), number in sorted(calls.items()):
-            print(f"{number} x {name} of {size:,} bytes")
-    return held | {"logits": local(logits).nbytes}, calls
-
-
-print(f"A = {A:,} bytes")
-tensor_plan = {f"blocks.*.{name}": style for name, style in better_plan.items()}
-held, calls = launch(measure, tensor_plan, world_size=N)[0]
-
-W = sum(p.nbytes for p in make_model().parameters())
-in_matrices = sum(p.nbytes for p in make_model().blocks.parameters() if p.ndim == 2)
-assert held["weights"] == in_matrices / N + (W - in_matrices)
-assert held["hidden"] == 4 * A / N
-assert calls == {("all_reduce", A): 4 * L}
-
-# %%
+# In depth: sequence and loss parallelism
+# ---------------------------------------
 # Between the split regions, every rank still holds all :math:`A` bytes, and runs the same LayerNorm
-# and the same residual addition on them. Those treat each token separately, so each rank could take
-# a share of the tokens. That is *sequence parallelism*: outside the regions, the placement is
-# ``Shard(1)`` in place of ``Replicate()``. Entering a region then takes an all-gather, and leaving
-# it a reduce-scatter. Predict what this does to a block's traffic.
-
-from torch.distributed.tensor import Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    PrepareModuleOutput,
-    RowwiseParallel,
-    SequenceParallel,
-)
-
-by_tokens = Shard(1)  # of (batch, tokens, width)
-gather_tokens = PrepareModuleInput(input_layouts=by_tokens, desired_input_layouts=Replicate())
-sequence_plan = tensor_plan | {
-    "embed": PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=by_tokens),
-    "blocks.*.*_norm": SequenceParallel(),
-    "blocks.*.attention": gather_tokens,
-    "blocks.*.attention.out": RowwiseParallel(output_layouts=by_tokens),
-    "blocks.*.mlp": gather_tokens,
-    "blocks.*.mlp.down": RowwiseParallel(output_layouts=by_tokens),
-    "norm": SequenceParallel(),
-    "head": ColwiseParallel(input_layouts=by_tokens, output_layouts=Replicate()),
-}
-
-LOGITS = BATCH * TOKENS * tiny.VOCABULARY * 4  # bytes
-in_blocks = Counter({("all_gather", A): 4 * L, ("reduce_scatter", A): 4 * L})
-at_the_ends = Counter({("all_gather", A): 2, ("reduce_scatter", A): 1})
-
-with_sequence, calls = launch(measure, sequence_plan, world_size=N)[0]
-assert calls == in_blocks + at_the_ends + Counter({("all_gather", LOGITS): 1})
-assert with_sequence["block output"] == A / N
-
-# %%
-# A block sends no more than before, since a reduce-scatter and an all-gather are the two halves of
-# an all-reduce. We have only moved the LayerNorm in between them. The few other calls belong to the
-# embedding and to the head, which this plan splits by columns too. Not every activation shrinks:
-# a region's first layers still keep their gathered input for the backward pass.
+# and residual addition on them. Those treat each token separately, so each rank could take a share
+# of the tokens. That is *sequence parallelism*. Entering a region then takes an all-gather, and
+# leaving it a reduce-scatter. They are the two halves of an all-reduce, so a block sends no more
+# than before. This plan is for a whole model, and is not run here. In its names, ``*`` matches any
+# text within one level.
 #
-# There is one new debt. Each rank's LayerNorm saw only some tokens, so the gradient of its weight
-# is a ``Partial`` DTensor. A small all-reduce settles it when it is used, as ``full_tensor`` did
-# here. Code that reads such a gradient through ``to_local`` gets just one term.
+# .. code-block:: python
 #
-# In depth: loss parallelism
-# --------------------------
-# The largest call above gathers the logits, which have a score for every entry of the vocabulary at
-# every position. Real vocabularies are tens of times the model's width, so this is often the
-# largest activation of all. Yet cross-entropy needs only three numbers for each token: the largest
-# logit, the sum of the exponentials, and the logit of the target. Inside ``loss_parallel``, the
-# ordinary ``cross_entropy`` takes logits that are still split by vocabulary, and all-reduces those
-# three. The call of ``backward`` must be inside it too.
-
-from torch.distributed.tensor.parallel import loss_parallel
-
-loss_plan = sequence_plan | {
-    "head": ColwiseParallel(input_layouts=by_tokens, use_local_output=False)  # Returns a DTensor.
-}
-
-
-def with_split_loss() -> tuple[dict[str, int], Counter]:
-    with loss_parallel():
-        return measure(loss_plan)
-
-
-with_loss, calls = launch(with_split_loss, world_size=N)[0]
-assert calls == in_blocks + at_the_ends + Counter({("all_reduce", BATCH * TOKENS * 4): 3})
-assert with_loss == with_sequence | {"logits": LOGITS / N}
-assert with_loss["weights"] == held["weights"] - make_model().head.weight.nbytes * (N - 1) / N
-
-# %%
-
-unsplit = {"weights": W, "hidden": 4 * A, "block output": A, "logits": LOGITS}
-bars = {"one process": unsplit, "tensor": held, "+ sequence": with_sequence, "+ loss": with_loss}
-figures.show_bars(
-    {name: {kind: size / 1024 for kind, size in bar.items()} for name, bar in bars.items()},
-    xlabel="KiB on a rank: the weights, and three of the activations",
-    label="{:,.0f}",
-    title="Each addition splits one more tensor",
-    alt="Tensor parallelism on two ranks halves most weights and the MLP's hidden layer. Sequence "
-    "parallelism also halves a block's output, and loss parallelism the logits.",
-)
-
-# %%
+#    by_tokens = Shard(1)  # of (batch, tokens, width)
+#    gather = PrepareModuleInput(input_layouts=by_tokens, desired_input_layouts=Replicate())
+#    plan = {f"blocks.*.{name}": style for name, style in PLAN.items()} | {
+#        "embed": PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=by_tokens),
+#        "blocks.*.*_norm": SequenceParallel(),
+#        "blocks.*.attention": gather,
+#        "blocks.*.attention.out": RowwiseParallel(output_layouts=by_tokens),
+#        "blocks.*.mlp": gather,
+#        "blocks.*.mlp.down": RowwiseParallel(output_layouts=by_tokens),
+#        "norm": SequenceParallel(),
+#        "head": ColwiseParallel(input_layouts=by_tokens, output_layouts=Replicate()),
+#    }
+#
+# Not every activation shrinks: a region's first layers still keep their gathered input for the
+# backward pass. And each rank's LayerNorm sees only some tokens, so the gradient of its weight is a
+# ``Partial`` DTensor. A small all-reduce settles it when it is used, but ``to_local`` gives just
+# one term.
+#
+# That plan gathers the logits, which with a real vocabulary are often the largest activation of
+# all. Yet cross-entropy needs only three numbers for each token: the largest logit, the sum of the
+# exponentials, and the logit of the target. *Loss parallelism* all-reduces those, and leaves the
+# logits split by vocabulary. Give the head ``use_local_output=False`` in place of its
+# ``output_layouts``, and call both ``cross_entropy`` and ``backward`` inside ``loss_parallel()``.
+#
 # Exercise
 # --------
 # Write the entrance that sequence parallelism needs, without DTensor. Each rank has some of the
