@@ -60,7 +60,7 @@ ifeq ($(origin CXX),default)
 CXX := c++
 endif
 # Lessons that count the devices, or that carry a model from one number of ranks to another.
-COUNT_MATTERS := devices ddp_basics sharded_checkpoints putting_it_together testing_on_any_device multi_node fault_tolerance
+COUNT_MATTERS := devices ddp_basics sharded_checkpoints testing_on_any_device multi_node fault_tolerance
 CORE := ddp_basics object_collectives cifar_training
 notebooks_of = $(foreach name,$(1),notebooks/*/[0-9][0-9]_$(name).ipynb)
 ON_SIM := $(GENERATED) EVERYRANK_DEVICE= PYTHONPATH="$(CURDIR)/build/sim" \

@@ -81,9 +81,10 @@ class Mixture(nn.Module):
 
 
 def average_gradients(layer: Mixture) -> None:
-    dist.all_reduce(layer.router.weight.grad)  # The experts' are sums over all ranks already.
     for parameter in layer.parameters():
         if parameter.grad is not None:
+            if parameter is layer.router.weight:  # The experts' are sums over all ranks already.
+                dist.all_reduce(parameter.grad)
             parameter.grad /= layer.ranks
 
 

@@ -3,6 +3,8 @@
 torchrun --standalone --nproc-per-node 2 share_and_gather.py
 """
 
+from typing import Any
+
 import torch.distributed as dist
 
 try:
@@ -21,14 +23,16 @@ def main() -> None:
     init_distributed()
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
-    box = [{"praise": ["good", "fine"]} if rank == 0 else None]  # In a real job, from a file
+    box: list[Any] = [
+        {"praise": ["good", "fine"]} if rank == 0 else None
+    ]  # In a real job, from a file
     dist.broadcast_object_list(box, src=0)
     config = box[0]
 
     mine = range(rank, len(SENTENCES), world_size)
     predictions = [(index, predict(SENTENCES[index], config["praise"]), rank) for index in mine]
-    parts = [None] * world_size if rank == 0 else None
-    dist.gather_object(predictions, parts, dst=0)
+    parts: list[Any] = [None] * world_size
+    dist.gather_object(predictions, parts if rank == 0 else None, dst=0)
 
     if rank == 0:
         for index, label, sender in sorted(row for part in parts for row in part):

@@ -30,7 +30,7 @@ examples.show("ladder/ddp_accumulate.py", since="ladder/ddp.py")
 #    global batch = micro-batch size * micro-batches per step * world size
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_accumulate.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 # %%
 # The global batch decides the gradient

@@ -24,7 +24,7 @@ examples.show("ladder/ddp_by_hand.py", since="ladder/ddp.py")
 # It prints the losses of one device, as DDP does.
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_by_hand.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 # %%
 # What DDP sends

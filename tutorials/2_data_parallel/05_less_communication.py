@@ -27,7 +27,7 @@ examples.show("ladder/ddp_compress.py", since="ladder/ddp.py")
 # losses differ by less than a thousandth.
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_compress.py")
-one_device = examples.losses(examples.run("python one_device.py"))
+one_device = examples.one_device_losses()
 assert all(abs(a - b) < 1e-3 for a, b in zip(examples.losses(output), one_device, strict=True))
 
 # %%

@@ -27,7 +27,7 @@ output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_float16
 import torch
 from torch.testing import assert_close
 
-in_float32 = examples.losses(examples.run("python one_device.py"))
+in_float32 = examples.one_device_losses()
 assert_close(examples.losses(output), in_float32, rtol=0, atol=2e-3)
 print("In float32:", *(f"{loss:.4f}" for loss in in_float32))
 

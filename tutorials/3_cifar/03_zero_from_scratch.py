@@ -27,7 +27,7 @@ examples.show("ladder/ddp_zero.py", since="ladder/ddp.py")
 # of two ranks holds half of it.
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_zero.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 assert "rank 0: 1.0 times" in output
 
 # %%

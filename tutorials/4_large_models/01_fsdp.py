@@ -32,8 +32,7 @@ output = examples.show_run("torchrun --standalone --nproc-per-node 2 fsdp.py")
 import torch
 from torch.testing import assert_close
 
-one_device = examples.run("python one_device.py")
-assert_close(examples.losses(output), examples.losses(one_device), rtol=0, atol=2e-4)
+assert_close(examples.losses(output), examples.one_device_losses(), rtol=0, atol=2e-4)
 
 # %%
 # Shard the blocks, then the root

@@ -32,8 +32,7 @@ output = examples.show_run("torchrun --standalone --nproc-per-node 2 pipeline_pa
 import torch
 from torch.testing import assert_close
 
-one_device = examples.run("python one_device.py")
-assert_close(examples.losses(output), examples.losses(one_device), rtol=0, atol=2e-4)
+assert_close(examples.losses(output), examples.one_device_losses(), rtol=0, atol=2e-4)
 
 # %%
 # - ``keep_stage`` deletes the other stages' layers, so every parameter keeps its name. (Build a

@@ -20,7 +20,7 @@ examples.show("ladder/fsdp_compiled.py", since="ladder/fsdp.py")
 # %%
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 fsdp_compiled.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 # %%
 # The losses are still those of ``one_device.py``.

@@ -24,7 +24,7 @@ examples.show("ladder/together.py")
 # one. The same file on eight ranks has two of each.
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 4 together.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 # %%
 # These are the losses of ``one_device.py``, though no rank ever runs the whole model.

@@ -28,7 +28,7 @@ output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_bypasse
 # program is only a faster way to compute what one process would compute on the whole batch, so
 # there is a right answer to hold it against.
 
-wrong, right = examples.losses(output), examples.losses(examples.run("python one_device.py"))
+wrong, right = examples.losses(output), examples.one_device_losses()
 print("two ranks: ", *(f"{loss:.4f}" for loss in wrong))
 print("one device:", *(f"{loss:.4f}" for loss in right))
 assert abs(wrong[0] - right[0]) < 2e-4 and abs(wrong[1] - right[1]) > 1e-3

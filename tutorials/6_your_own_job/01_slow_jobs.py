@@ -29,7 +29,7 @@ examples.show("ladder/ddp_profiled.py", since="ladder/ddp.py")
 # The times will differ on your machine.
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 ddp_profiled.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 [row] = [line for line in output.splitlines() if line.startswith("all_reduce")]
 on_rank_0, on_rank_1 = map(float, row.split()[1::2])

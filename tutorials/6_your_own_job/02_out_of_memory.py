@@ -24,7 +24,7 @@ examples.show("ladder/one_device_memory.py", since="ladder/one_device.py")
 # %%
 
 output = examples.show_run("python one_device_memory.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 _, first, second, *_ = [float(line.split()[0]) for line in output.splitlines() if "peak" in line]
 assert second > first

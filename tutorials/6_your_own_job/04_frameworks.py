@@ -39,7 +39,7 @@ examples.show("ladder/fsdp_lightning.py")
 # ``torchrun`` sets, and uses the ranks' connection if there is one already.
 
 output = examples.show_run("torchrun --standalone --nproc-per-node 2 fsdp_lightning.py")
-assert examples.losses(output) == examples.losses(examples.run("python one_device.py"))
+assert examples.losses(output) == examples.one_device_losses()
 
 size = sum(p.numel() for p in examples.load("ladder/model.py").Transformer().parameters())
 assert f"holds {size // 2:,} of the {size:,} weights" in output
