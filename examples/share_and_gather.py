@@ -23,9 +23,7 @@ def main() -> None:
     init_distributed()
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
-    box: list[Any] = [
-        {"praise": ["good", "fine"]} if rank == 0 else None
-    ]  # In a real job, from a file
+    box: list[Any] = [{"praise": ["good", "fine"]} if rank == 0 else None]  # Or read a file.
     dist.broadcast_object_list(box, src=0)
     config = box[0]
 
