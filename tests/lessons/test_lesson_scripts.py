@@ -9,7 +9,9 @@ from printed_commands import FOLDER, calls, commands, files
 from everyrank import examples
 from everyrank._base.lessons import all_lessons
 
-FALLBACK = "except ImportError:\n    from everyrank import init_distributed\n"
+FALLBACK = re.compile(
+    r"from accelerator (import [\w, ]+\w) .*\nexcept ImportError:\n.*everyrank \1\n"
+)
 # Where DeepSpeed or torchvision is missing, these take the course's engine or images.
 STAND_INS = {"cifar_deepspeed.py": ["everyrank.cifar"], "cifar_data.py": ["everyrank.cifar"]}
 
@@ -25,8 +27,10 @@ def test_a_script_and_its_command_come_first(lesson):
 def test_a_command_names_bare_files_that_need_nothing_of_the_course(lesson):
     for command, _ in commands(lesson):
         assert files(command) and "examples/" not in command
-        for name in files(command) * (not command.startswith("everyrank ")):
-            source = examples.path(name).read_text(encoding="utf-8").replace(FALLBACK, "")
+        if "everyrank" in command.split():  # It is one of the course's own tools.
+            continue
+        for name in files(command):
+            source = FALLBACK.sub("", examples.path(name).read_text(encoding="utf-8"))
             imported = re.findall(r"(?m)^ *(?:from|import) (everyrank\S*)", source)
             assert imported == STAND_INS.get(name, []), name
 
