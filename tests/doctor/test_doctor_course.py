@@ -259,7 +259,9 @@ def test_the_slowest_start_first(course, monkeypatch, capsys):
 def test_what_the_doctor_knows_of_the_real_course_holds():
     sources = {name: lesson.read() for name, lesson in all_lessons().items()}
     for example in (ROOT / "examples").glob("*.py"):  # A lesson needs what its examples need.
-        for name in [name for name, source in sources.items() if f"/{example.name}" in source]:
+        if example.name == "cifar_deepspeed.py":  # Without DeepSpeed it takes the course's engine.
+            continue
+        for name in [name for name, source in sources.items() if example.name in source]:
             sources[name] += example.read_text(encoding="utf-8")
     assert set(tasks.SLOW) <= {*sources, tasks.TRAINING} and tasks.TRAINING not in sources
     optional = r'import (deepspeed|lightning)|run\("pytest'

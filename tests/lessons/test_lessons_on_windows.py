@@ -56,7 +56,8 @@ def code_cells(lesson, first, count=1):
 def test_a_job_that_torchrun_would_have_to_stop_is_left_to_wsl(lesson, count, monkeypatch, capsys):
     """There it sends only Ctrl-C, which a rank that waits inside Gloo doesn't notice."""
     code = code_cells(lesson, "--roll-call" if lesson == "hangs" else "--max-restarts", count)
-    names, job = borrow(lesson), examples.load("resumable.py")  # Import first, for this platform.
+    # Import first, for this platform.
+    names, job = borrow(lesson, "evidence"), examples.load("resumable.py")
     names["examples"] = SimpleNamespace(load=lambda name: job)  # With this, nothing can be started.
     with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")

@@ -224,7 +224,7 @@ def run(name: str, build: Callable[[], nn.Module]) -> tuple[Tensor, Counter[str]
     return gradient, sent
 
 
-train(reference, share=lambda batch: batch)
+reference = train(reference, share=lambda batch: batch)
 wanted = flat([p.grad for p in reference.parameters()])
 
 gradient, sent = run("blocks, kept", lambda: shard(make_model(), reshard_after_forward=False))
