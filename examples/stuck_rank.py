@@ -42,6 +42,7 @@ def watchdog(seconds: float) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+        timer.join()  # A dump that has begun can take seconds, and needs the group.
 
 
 def read_shard(step: int) -> torch.Tensor:
