@@ -3,32 +3,19 @@
 import re
 
 import pytest
+from ladder_runs import run_with_sgd
 
 from everyrank import examples
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
-# Adam hides a gradient's scale.
-WITH_SGD = """
-import functools, runpy, sys, torch
-torch.optim.AdamW = functools.partial(torch.optim.SGD, momentum=0.5)
-del sys.argv[0]
-sys.path.insert(0, {folder!r})
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 SIZES = "--width 24 --depth 2 --length 18 --batch-size 24 --steps-per-epoch 2 --lr 0.5"
 
 
 @pytest.fixture(scope="module")
 def with_sgd(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sgd")
-    (folder / "with_sgd.py").write_text(WITH_SGD.format(folder=str(examples.path("ladder"))))
-
-    def run(script, ranks):
-        start = f"EVERYRANK_DEVICE=cpu torchrun --standalone --nproc-per-node {ranks}"
-        return examples.run(f"{start} with_sgd.py {script} {SIZES}", folder)
-
-    return run
+    return lambda script, ranks: run_with_sgd(f"{script} {SIZES}", ranks, folder)
 
 
 @pytest.fixture(scope="module")

@@ -6,21 +6,13 @@ import sys
 
 import pytest
 import torch
-from ladder_runs import RUNGS, command
+from ladder_runs import RUNGS, command, run_with_sgd
 
 from everyrank import accelerator, examples, tiny
 from everyrank._base.lessons import ROOT
 
 pytestmark = pytest.mark.usefixtures("plain_environment")
 
-# Adam hides a gradient's scale, and on a GPU it takes its `foreach` path.
-STRICT = """
-import functools, runpy, sys, torch
-torch.optim.AdamW = functools.partial(torch.optim.SGD, momentum=0.5, foreach=True)
-del sys.argv[0]
-sys.path.insert(0, {folder!r})
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 SIZES = "--width 24 --depth 6 --heads 6 --length 18 --batch-size 24 --steps-per-epoch 2 --lr 0.5"
 NOT_INSTALLED = "raise ImportError('nothing of the course is installed')"
 
@@ -84,13 +76,12 @@ def test_one_device_learns(on_one_device):
 @pytest.fixture(scope="module")
 def strictly(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strict")
-    (folder / "strict.py").write_text(STRICT.format(folder=str(examples.path("ladder"))))
     known = {}
 
     def run(rung, ranks, flags=""):
         if (rung, ranks, flags) not in known:
-            start = f"EVERYRANK_DEVICE=cpu torchrun --standalone --nproc-per-node {ranks}"
-            output = examples.run(f"{start} strict.py {rung}.py {SIZES} {flags}", folder)
+            # On a GPU, an optimizer takes its `foreach` path.
+            output = run_with_sgd(f"{rung}.py {SIZES} {flags}", ranks, folder, foreach=True)
             known[rung, ranks, flags] = examples.losses(output)
         return known[rung, ranks, flags]
 
